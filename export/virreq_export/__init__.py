@@ -1,0 +1,1 @@
+"""Checkpoints and public weights to bundles. Needs torch."""

@@ -1,0 +1,52 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+# The wheels of ONNX Runtime overwrite each other, and so do OpenCV's, so only extras name them.
+OPENCV = "opencv-python-headless>=4.10"
+CPU = ["onnxruntime>=1.23", OPENCV]
+EXPORT = [
+    "torch>=2.9",
+    "onnx>=1.18",
+    "onnxscript>=0.5",
+    "open_clip_torch>=3.0",
+    "transformers>=5.0",
+    "timm>=1.0.17",
+    "safetensors>=0.5",
+    "scikit-image>=0.24",
+]
+TOOLS = ["pytest>=8", "hypothesis>=6.100", "ruff>=0.12", "mypy>=1.16", "types-PyYAML"]
+
+setup(
+    name="virreq",
+    version="0.1.0",
+    description="Visual recognition by request: name things or click on them, and get a tree of masks.",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=[*find_packages(include=["virreq_sdk*"]), *find_packages("export"), *find_packages("training")],
+    package_dir={"virreq_export": "export/virreq_export", "virreq_training": "training/virreq_training"},
+    package_data={"": ["py.typed", "*.json", "*.yaml", "*.cu", "*.html"]},
+    install_requires=[
+        "numpy>=2.0",
+        "Pillow>=11.0",
+        "tokenizers>=0.21",
+        "typer>=0.16",
+        "rich>=13.8",
+        "pydantic>=2.8",
+        "PyYAML>=6.0",
+        "pycocotools>=2.0.8",
+        "platformdirs>=4.0",
+        "filelock>=3.15",
+    ],
+    extras_require={
+        "cpu": CPU,
+        "export": EXPORT,
+        "dev": [*CPU, *EXPORT, *TOOLS],
+    },
+    entry_points={
+        "console_scripts": ["virreq = virreq_sdk.cli:main"],
+        "virreq.commands": ["export = virreq_export.cli:export"],
+    },
+)

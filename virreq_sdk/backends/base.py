@@ -1,0 +1,52 @@
+"""What a backend is: it runs a bundle's graphs, and the step that turns score maps into masks."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Protocol
+
+from virreq_sdk.arrays import Array
+from virreq_sdk.bundle import Bundle
+from virreq_sdk.masks import Mask
+from virreq_sdk.partition import Scores, partition
+
+
+class Tensor(Protocol):
+    """An array that may live on a device. `np.asarray` brings it to the host. No later run overwrites it."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    def __array__(self) -> Array: ...
+
+
+class Graph(Protocol):
+    def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Run on named inputs. Many threads may call at once."""
+
+
+class Backend(ABC):
+    device: str  # as a user would name it: "cpu", "cuda:0"
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        self._graphs: dict[str, Graph] = {}
+        self._loading = threading.Lock()
+
+    @abstractmethod
+    def load(self, name: str) -> Graph:
+        """Make one of the bundle's graphs ready to run."""
+
+    def graph(self, name: str) -> Graph:
+        """The graph, loaded on first use."""
+        if name not in self._graphs:
+            with self._loading:
+                if name not in self._graphs:
+                    self._graphs[name] = self.load(name)
+        return self._graphs[name]
+
+    def run(self, name: str, /, **inputs: Tensor) -> dict[str, Tensor]:
+        return self.graph(name)(inputs)
+
+    def partition(self, scores: Scores, within: Mask) -> dict[int, Mask]:
+        """See `virreq_sdk.partition.partition`. A GPU backend does the same in a kernel."""
+        return partition(scores, within)

@@ -1,0 +1,115 @@
+"""A bundle: a folder with a manifest, ONNX graphs and text embeddings. It holds no pickle and no code."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from virreq_sdk.errors import BundleError, first_fault
+from virreq_sdk.files import PathLike, inside, sha256, write_file
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+Shape = tuple[int, ...]
+
+
+class ShapeRange(BaseModel):
+    """The shapes that a family may give one input of a graph, and the usual one."""
+
+    min: Shape
+    usual: Shape
+    max: Shape
+
+
+class GraphEntry(BaseModel):
+    variants: dict[str, str]  # file by precision: "fp32" is the portable source, "int8" is for CPUs, "fp16" for GPUs
+    inputs: dict[str, ShapeRange]
+
+
+class Weights(BaseModel):
+    origin: str
+    licence: str
+
+
+class FamilyEntry(BaseModel):
+    family: str  # the module in virreq_sdk.models, or a name in the entry-point group "virreq.families"
+    settings: dict[str, Any] = {}  # the family's own: preprocessing, prompts, constants
+    capabilities: list[str] = []
+    text_encoder: str | None = None
+    weights: list[Weights] = []
+    trained: bool = True
+
+
+class TextEncoderEntry(BaseModel):
+    templates: list[str]  # a prompt's embedding is the mean over these
+    embeddings: str | None = None
+    graph: str | None = None
+    tokenizer: str | None = None
+    weights: list[Weights] = []
+
+
+class _Header(BaseModel):
+    format_version: int = FORMAT_VERSION
+
+
+class Manifest(_Header):
+    type1: FamilyEntry
+    type2: FamilyEntry
+    text_encoders: dict[str, TextEncoderEntry]
+    graphs: dict[str, GraphEntry]
+    files: dict[str, str]  # SHA-256 by name
+
+    def save(self, folder: Path) -> None:
+        write_file(folder / MANIFEST, self.model_dump_json(indent=1).encode())
+
+
+class Bundle:
+    """An opened bundle. Each file is checked against its hash when it is used."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = Path(folder).absolute()
+        if not (self.folder / MANIFEST).is_file():
+            raise BundleError(f"{folder} is not a bundle: it has no {MANIFEST}. Make one with `virreq export`")
+        data = (self.folder / MANIFEST).read_bytes()
+        try:
+            if (version := _Header.model_validate_json(data).format_version) > FORMAT_VERSION:
+                raise BundleError(f"{folder} has format version {version}, newer than this virreq reads: upgrade it")
+            self.manifest = Manifest.model_validate_json(data)
+        except ValidationError as error:
+            raise self.damaged(f"{MANIFEST}: {first_fault(error)}") from None
+
+    @property
+    def trained(self) -> bool:
+        return self.manifest.type1.trained and self.manifest.type2.trained
+
+    @property
+    def identity(self) -> str:
+        """A digest of what decides the answers. Adding embeddings leaves it as it is."""
+        manifest = self.manifest
+        sources = sorted(manifest.files.get(graph.variants.get("fp32", ""), "") for graph in manifest.graphs.values())
+        return hashlib.sha256(repr([manifest.type1, manifest.type2, sources]).encode()).hexdigest()[:16]
+
+    def graph(self, name: str) -> GraphEntry:
+        if name not in self.manifest.graphs:
+            raise self.damaged(f"it lists no graph {name!r}")
+        return self.manifest.graphs[name]
+
+    def graph_file(self, name: str, precision: str) -> Path:
+        """A graph in that precision, or its fp32 source if it has no such variant."""
+        variants = self.graph(name).variants
+        return self.file(variants.get(precision) or variants.get("fp32", f"{name}.onnx"))
+
+    def file(self, name: str) -> Path:
+        path = inside(self.folder, name)
+        if path is None:
+            raise self.damaged(f"{name} lies outside its folder")
+        if not path.is_file():
+            raise self.damaged(f"{name} is missing")
+        if sha256(path) != self.manifest.files.get(name):
+            raise self.damaged(f"{name} does not match its hash")
+        return path
+
+    def damaged(self, cause: str) -> BundleError:
+        return BundleError(f"the bundle {self.folder} is damaged ({cause}): delete it, then copy or export it again")

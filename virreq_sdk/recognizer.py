@@ -1,0 +1,101 @@
+"""The entry point: a bundle, loaded on a device."""
+
+import warnings
+
+from virreq_sdk.backends import Backend, open_backend
+from virreq_sdk.bundle import Bundle
+from virreq_sdk.default_bundle import default_bundle
+from virreq_sdk.errors import InputError
+from virreq_sdk.files import PathLike
+from virreq_sdk.formats import tree_file
+from virreq_sdk.images import Channels, ImageSource, Photo
+from virreq_sdk.knowledge import Knowledge
+from virreq_sdk.models import open_families
+from virreq_sdk.parsing import MIN_AREA, MIN_SCORE, STRIDE, Parser
+from virreq_sdk.responder import ModelResponder
+from virreq_sdk.tree import Scene
+
+EFFORTS = ("balanced",)
+
+
+class Recognizer:
+    """Opens images for requests. One recognizer serves many threads."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.bundle = backend.bundle
+        self.type1, self.type2 = open_families(backend)
+
+    @classmethod
+    def load(
+        cls, bundle: PathLike | None = None, device: str = "auto", threads: int | None = None, effort: str = "balanced"
+    ) -> "Recognizer":
+        """Load a bundle's folder, or the default bundle, which is built on first use.
+
+        `threads` bounds the CPU threads that one graph uses; by default it takes a thread for each core.
+        """
+        if effort not in EFFORTS:
+            raise InputError(f"effort is one of {', '.join(map(repr, EFFORTS))}, not {effort!r}")
+        if threads is not None and not (isinstance(threads, int) and threads >= 1):
+            raise InputError(f"threads is a whole number from 1 up, not {threads!r}")
+        opened = Bundle(default_bundle() if bundle is None or bundle == "default" else bundle)
+        if not opened.trained:
+            warnings.warn(f"the bundle {opened.folder} is UNTRAINED: its masks mean nothing", stacklevel=2)
+        return cls(open_backend(opened, device, threads))
+
+    @property
+    def device(self) -> str:
+        """The device in use, which tells what "auto" chose."""
+        return self.backend.device
+
+    def open(self, image: ImageSource, channels: Channels = "rgb") -> Scene:
+        """A scene for a path, encoded bytes, a PIL image or a (height, width, 3) array. The input is copied."""
+        photo = Photo.open(image, channels)
+        scene = Scene(photo.box.size, photo)
+        self.adopt(scene)
+        return scene
+
+    def parse(
+        self,
+        image: ImageSource,
+        knowledge: Knowledge | PathLike,
+        *,
+        min_score: float = MIN_SCORE,
+        min_area: int = MIN_AREA,
+        strict: bool = False,
+        stride: int = STRIDE,
+        channels: Channels = "rgb",
+    ) -> Scene:
+        """The whole tree: regions, the instances of each thing, their parts, and so on.
+
+        Instances under `min_score`, and nodes under `min_area` pixels, are left out. A region gains the pixels of its
+        instances; with `strict`, they are cut to it instead. `stride` spaces the probes of families that use a grid.
+        """
+        knowledge = Knowledge.of(knowledge)
+        scene = self.open(image, channels)
+        Parser(self.adopt(scene), knowledge.version, min_score, min_area, strict, stride).expand(scene, knowledge.concepts)
+        return scene
+
+    def restore(self, path: PathLike, image: ImageSource | None = None) -> Scene:
+        """Open a saved tree. Its image is looked for only inside the tree's folder; requests need it."""
+        scene = tree_file.restore(path, image)
+        if scene.photo:
+            self.adopt(scene)
+        return scene
+
+    def adopt(self, scene: Scene) -> ModelResponder:
+        """Answer the requests on a scene that has its photo, from now on."""
+        assert scene.photo
+        responder = scene.responder = ModelResponder(self.type1, self.type2, scene.photo)
+        scene.bundle = scene.bundle or self.bundle.identity
+        scene.untrained |= not self.bundle.trained
+        return responder
+
+    def embed(self, knowledge: Knowledge | PathLike) -> int:
+        """Store the text embeddings of a vocabulary in the bundle's folder. Returns how many were new."""
+        labels = [(concept.label, path) for path, concepts in Knowledge.of(knowledge).levels() for concept in concepts]
+        return sum(
+            family.texts.store(prompt for label, path in labels for prompt in family.prompts(label, path))
+            for family in (self.type1, self.type2)
+            if family.entry.text_encoder
+        )

@@ -1,0 +1,111 @@
+"""Text embeddings: precomputed in the bundle, or made by its text graph and then remembered."""
+
+import hashlib
+import io
+import threading
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
+from filelock import FileLock
+from tokenizers import Tokenizer
+
+from virreq_sdk.arrays import Floats
+from virreq_sdk.backends import Backend
+from virreq_sdk.bundle import Bundle
+from virreq_sdk.errors import InputError
+from virreq_sdk.files import write_file
+
+MAX_TOKENS = 77
+MAX_BATCH = 64  # sentences in one run of the graph
+MAX_REMEMBERED = 50_000  # 100 MB; a server may be asked for new labels without end
+
+
+def unit(vectors: Floats) -> Floats:
+    lengths: Floats = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return vectors / lengths
+
+
+class Texts:
+    """The embeddings of one text encoder."""
+
+    def __init__(self, backend: Backend, encoder: str) -> None:
+        self._backend = backend
+        self._encoder = encoder
+        self._entry = backend.bundle.manifest.text_encoders[encoder]
+        self._stored = _read(backend.bundle, encoder)
+        self._remembered: dict[str, Floats] = {}
+        self._lock = threading.Lock()
+
+    def embed(self, prompts: Sequence[str]) -> Floats:
+        """(prompts, width) float32 unit vectors."""
+        known = {prompt: self._stored.get(prompt, self._remembered.get(prompt)) for prompt in prompts}
+        vectors = {prompt: vector for prompt, vector in known.items() if vector is not None}
+        if len(vectors) < len(known):
+            vectors |= self._remember([prompt for prompt in known if prompt not in vectors])
+        return np.stack([vectors[prompt] for prompt in prompts])
+
+    def store(self, prompts: Iterable[str]) -> int:
+        """Add prompts to the bundle on disk. Returns how many were new to it."""
+        if not (new := [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._stored]):
+            return 0
+        vectors = dict(zip(new, self.embed(new), strict=True))
+        folder = self._backend.bundle.folder
+        with FileLock(folder / ".lock"):
+            _write(Bundle(folder), self._encoder, vectors)  # opened anew, since another process may have added its own
+        self._stored = self._stored | vectors
+        return len(new)
+
+    def _remember(self, prompts: list[str]) -> dict[str, Floats]:
+        with self._lock:
+            vectors = {prompt: self._remembered[prompt] for prompt in prompts if prompt in self._remembered}
+            # Batches of like length waste little on padding.
+            new = sorted((prompt for prompt in prompts if prompt not in vectors), key=len)
+            step = max(1, MAX_BATCH // len(self._entry.templates))
+            for batch in (new[start : start + step] for start in range(0, len(new), step)):
+                vectors |= zip(batch, self._encode(batch), strict=True)
+            if len(self._remembered) > MAX_REMEMBERED:
+                self._remembered = {}
+            self._remembered |= vectors
+            return vectors
+
+    def _encode(self, prompts: list[str]) -> Floats:
+        if not self._entry.graph:
+            raise InputError(f"the bundle has no embedding for {prompts[0]!r} and no text graph to make one")
+        sentences = [template.replace("{}", prompt) for prompt in prompts for template in self._entry.templates]
+        encodings = [self._tokenizer.encode(sentence).ids for sentence in sentences]
+        tokens = np.zeros((len(sentences), max(map(len, encodings))), np.int32)
+        for row, ids in zip(tokens, encodings, strict=True):
+            row[: len(ids)] = ids
+        vectors = unit(np.asarray(self._backend.run(self._entry.graph, tokens=tokens)["embeddings"]))
+        return unit(vectors.reshape(len(prompts), -1, vectors.shape[1]).mean(axis=1))
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer.from_file(str(self._backend.bundle.file(self._entry.tokenizer or "a tokenizer")))
+        tokenizer.enable_truncation(MAX_TOKENS)
+        return tokenizer
+
+
+def _read(bundle: Bundle, encoder: str) -> dict[str, Floats]:
+    if not (name := bundle.manifest.text_encoders[encoder].embeddings):
+        return {}
+    with np.load(bundle.file(name), allow_pickle=False) as stored:
+        return dict(zip(stored["prompts"].tolist(), stored["vectors"], strict=True))
+
+
+def _write(bundle: Bundle, encoder: str, new: dict[str, Floats]) -> None:
+    """The new file gets a new name, so the bundle is whole before and after the manifest is replaced."""
+    manifest, entry = bundle.manifest, bundle.manifest.text_encoders[encoder]
+    old = entry.embeddings
+    vectors = new | _read(bundle, encoder)
+    buffer = io.BytesIO()
+    np.savez(buffer, prompts=np.array(list(vectors)), vectors=np.stack(list(vectors.values())))
+    digest = hashlib.sha256(buffer.getvalue()).hexdigest()
+    entry.embeddings = f"embeddings.{digest[:12]}.npz"
+    write_file(bundle.folder / entry.embeddings, buffer.getvalue())
+    manifest.files.pop(old or "", None)
+    manifest.files[entry.embeddings] = digest
+    manifest.save(bundle.folder)
+    if old and old != entry.embeddings:
+        (bundle.folder / old).unlink()
