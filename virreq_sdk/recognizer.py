@@ -73,7 +73,9 @@ class Recognizer:
         """
         knowledge = Knowledge.of(knowledge)
         scene = self.open(image, channels)
-        Parser(self.adopt(scene), knowledge.version, min_score, min_area, strict, stride).expand(scene, knowledge.concepts)
+        Parser(self.adopt(scene), knowledge.version, min_score, min_area, strict, stride).expand(
+            scene, knowledge.concepts
+        )
         return scene
 
     def restore(self, path: PathLike, image: ImageSource | None = None) -> Scene:

@@ -107,7 +107,9 @@ def _fuse_attention(editor: _Editor, softmax: onnx.NodeProto) -> None:
     inputs = [split.input[0] for split in splits if split and len(editor.shapes.get(split.input[0], ())) == 3]
     if len(inputs) == 3 and len(editor.shapes.get(flatten.output[0], ())) == 3:
         heads, scale = editor.shapes[softmax.output[0]][1].dim_value, float(editor.value(scaling.input[1]))
-        fused = helper.make_node("MultiHeadAttention", inputs, flatten.output, domain=DOMAIN, num_heads=heads, scale=scale)
+        fused = helper.make_node(
+            "MultiHeadAttention", inputs, flatten.output, domain=DOMAIN, num_heads=heads, scale=scale
+        )
         editor.replace(flatten, fused)
 
 
@@ -165,7 +167,9 @@ def _quantise(editor: _Editor, layers: list[onnx.NodeProto], peaks: Floats) -> N
             inputs = [quantised[0], int8, quantised[1], scale, quantised[2], "", *bias]
             product = helper.make_node("MatMulIntegerToFloat", inputs, last.output, domain=DOMAIN)
         else:
-            product = helper.make_node("DynamicQuantizeMatMul", [source, int8, scale, "", *bias], last.output, domain=DOMAIN)
+            product = helper.make_node(
+                "DynamicQuantizeMatMul", [source, int8, scale, "", *bias], last.output, domain=DOMAIN
+            )
         editor.replace(last)
         editor.replace(layer, *nodes, product)
         nodes = []

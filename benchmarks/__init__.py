@@ -1,0 +1,1 @@
+"""Timings and soak runs. None of this runs in CI."""

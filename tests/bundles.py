@@ -1,0 +1,1 @@
+"""Small generated bundles, as fixtures."""

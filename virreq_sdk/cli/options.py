@@ -1,0 +1,23 @@
+"""Options that several subcommands share."""
+
+from typing import Annotated
+
+import typer
+
+from virreq_sdk.errors import InputError
+from virreq_sdk.knowledge import Knowledge
+
+BundleOption = Annotated[str | None, typer.Option("--bundle", help="A bundle's folder. Default: the default bundle.")]
+DeviceOption = Annotated[str, typer.Option("--device", help="auto, cpu, cuda, cuda:N or tensorrt.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
+KnowledgeOption = Annotated[str | None, typer.Option("--knowledge", help="A YAML or JSON file, or cpp or ade20k.")]
+ThingsOption = Annotated[
+    str | None, typer.Option("--things", help='Countable labels: "car\\[wheel\\[rim], door], dog".')
+]
+StuffOption = Annotated[str | None, typer.Option("--stuff", help='Labels that are not counted: "road, sky".')]
+
+
+def chosen_knowledge(knowledge: str | None, things: str | None, stuff: str | None) -> Knowledge:
+    if (knowledge is None) == (things is None and stuff is None):
+        raise InputError("say what to look for: either --knowledge, or --things and --stuff")
+    return Knowledge(things, stuff) if knowledge is None else Knowledge.load(knowledge)
