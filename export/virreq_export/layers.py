@@ -29,6 +29,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, heads: int, bias: Tensor |
     return (weights @ value.permute(0, 2, 1, 3)).permute(0, 2, 1, 3).flatten(2)
 
 
+def gelu(x: Tensor) -> Tensor:
+    """In the order that ONNX Runtime fuses into one node. Opset 18 has no Gelu, and torch's own form stays five."""
+    return x * (torch.erf(x / 2**0.5) + 1) * 0.5
+
+
 def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     """A layer of its own for an (out, in) weight, so that slices and products of weights are stored, not traced."""
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=bias is not None, device="meta")
