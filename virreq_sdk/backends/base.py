@@ -1,4 +1,4 @@
-"""What a backend is: it runs a bundle's graphs, and the step that turns score maps into masks."""
+"""What a backend is: it runs a bundle's graphs, and the steps that turn their outputs into masks."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -7,8 +7,10 @@ from typing import Protocol
 
 from virreq_sdk.arrays import Array
 from virreq_sdk.bundle import Bundle
+from virreq_sdk.geometry import Size
 from virreq_sdk.masks import Mask
 from virreq_sdk.partition import Scores, partition
+from virreq_sdk.probe_loop import Heads, NumpyProbeLoop, ProbeLoop
 
 
 class Tensor(Protocol):
@@ -50,3 +52,10 @@ class Backend(ABC):
     def partition(self, scores: Scores, within: Mask) -> dict[int, Mask]:
         """See `virreq_sdk.partition.partition`. A GPU backend does the same in a kernel."""
         return partition(scores, within)
+
+    def probe_loop(self, heads: Heads) -> ProbeLoop:
+        """The requests on one image's head outputs, which a GPU backend leaves on the device."""
+        return NumpyProbeLoop(heads)
+
+    def reserve(self, size: Size) -> None:  # noqa: B027
+        """Set memory aside for frames of this size, on a device where allocating would stall one."""
