@@ -11,12 +11,13 @@ import numpy as np
 from virreq_sdk.arrays import Bools, Floats, Ints
 from virreq_sdk.geometry import Size
 from virreq_sdk.masks import EMPTY, Mask
+from virreq_sdk.sizing import SIDE_MULTIPLE
 
 if TYPE_CHECKING:
     from virreq_sdk.backends.base import Tensor
 
 STRIDES = (8, 16, 32, 64, 128)
-PAD_MULTIPLE = 32  # the network's input is padded to this, on the right and at the bottom
+PAD_MULTIPLE = SIDE_MULTIPLE  # the network's input is padded to this, on the right and at the bottom
 MASK_CHANNELS = 8
 OFFSET_UNIT = 8  # the mask head measures offsets in this many strides of its cell's level
 CONTROLLER_PARTS = (80, 64, 8, 8, 8, 1)  # the (out, in) weights of the layers 10 -> 8 -> 8 -> 1, then their biases

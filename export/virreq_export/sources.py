@@ -7,7 +7,7 @@ import onnx
 import torch
 
 from virreq_sdk.arrays import Array
-from virreq_sdk.bundle import FamilyEntry, ShapeRange, TextEncoderEntry
+from virreq_sdk.bundle import Bundle, FamilyEntry, ShapeRange, TextEncoderEntry
 from virreq_sdk.knowledge import Knowledge
 
 Sample = dict[str, Array]  # a graph's inputs by name
@@ -41,6 +41,14 @@ class FamilySource:
     text: TextSource | None = None
     vocabularies: Sequence[Knowledge] = ()  # embedded beside the presets
     prompts: Sequence[str] = ()  # further texts that the family needs embedded
+
+
+@dataclass(frozen=True)
+class ExportedFamily:
+    """A family of an existing bundle, whose files are copied. Its graphs' names start with its own and a dot."""
+
+    bundle: Bundle
+    entry: FamilyEntry  # the bundle's `manifest.type1` or `manifest.type2`
 
 
 def fixed(*shape: int) -> ShapeRange:

@@ -1,49 +1,73 @@
 """Writes a bundle from two families' sources. Nothing appears at its path unless every graph passed the gate."""
 
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 import onnx
 
 from virreq_export import parity
-from virreq_export.sources import FamilySource, GraphSource
+from virreq_export.sources import ExportedFamily, FamilySource, GraphSource
 from virreq_export.tracing import trace
 from virreq_sdk.backends.cpu import CpuBackend
 from virreq_sdk.bundle import Bundle, GraphEntry, Manifest
-from virreq_sdk.files import PathLike, new_folder, sha256
+from virreq_sdk.files import PathLike, inside, new_folder, sha256
 from virreq_sdk.knowledge import PRESETS, Knowledge
 from virreq_sdk.recognizer import Recognizer
 
 Report = Callable[[str], None]  # told what is being done
+Load = Callable[[], FamilySource | ExportedFamily]
 
 
-def write_bundle(
-    out: PathLike, type1: Callable[[], FamilySource], type2: Callable[[], FamilySource], report: Report = lambda _: None
-) -> None:
+def write_bundle(out: PathLike, type1: Load, type2: Load, report: Report = lambda _: None) -> None:
     """The sources are loaded only once `out` is known to be free."""
     with new_folder(out) as folder:
         report("Loading the weights")
         families = type1(), type2()
-        texts = {family.text.name: family.text for family in families if family.text}
-        graphs = [*(graph for family in families for graph in family.graphs), *(text.graph for text in texts.values())]
-        entries = {graph.name: write_graph(graph, folder, report) for graph in graphs}
-        for text in texts.values():
-            (folder / str(text.entry.tokenizer)).write_text(text.tokenizer, encoding="utf-8")
-        Manifest(
-            type1=families[0].entry,
-            type2=families[1].entry,
-            text_encoders={name: text.entry for name, text in texts.items()},
-            graphs=entries,
-            files={path.name: sha256(path) for path in sorted(folder.iterdir())},
-        ).save(folder)
+        sources = [family for family in families if isinstance(family, FamilySource)]
+        manifest = Manifest(type1=families[0].entry, type2=families[1].entry, text_encoders={}, graphs={}, files={})
+        for family in families:
+            if isinstance(family, ExportedFamily):
+                report(f"Copying {family.entry.family} from {family.bundle.folder}")
+                _copy_family(family, manifest, folder)
+        for source in sources:
+            manifest.graphs |= {graph.name: write_graph(graph, folder, report) for graph in source.graphs}
+        for text in (source.text for source in sources):
+            if text and text.name not in manifest.text_encoders:
+                manifest.text_encoders[text.name] = text.entry
+                manifest.graphs[text.graph.name] = write_graph(text.graph, folder, report)
+                (folder / str(text.entry.tokenizer)).write_text(text.tokenizer, encoding="utf-8")
+        new = [path for path in sorted(folder.iterdir()) if path.name not in manifest.files]
+        manifest.files |= {path.name: sha256(path) for path in new}
+        manifest.save(folder)
 
         report("Embedding the presets' names")
         recognizer = Recognizer(CpuBackend(Bundle(folder)))
-        for family, source in zip((recognizer.type1, recognizer.type2), families, strict=True):
-            if source.prompts:
-                family.texts.store(source.prompts)
-        for knowledge in (*map(Knowledge.load, PRESETS), *families[0].vocabularies, *families[1].vocabularies):
+        for opened, family in zip((recognizer.type1, recognizer.type2), families, strict=True):
+            if isinstance(family, FamilySource) and family.prompts:
+                opened.texts.store(family.prompts)
+        for knowledge in (*map(Knowledge.load, PRESETS), *(each for s in sources for each in s.vocabularies)):
             recognizer.embed(knowledge)
+
+
+def _copy_family(family: ExportedFamily, manifest: Manifest, folder: Path) -> None:
+    """Add a family's graphs and its text encoder to the manifest, and their files to the folder."""
+    bundle, encoder = family.bundle, family.entry.text_encoder
+    graphs = [name for name in bundle.manifest.graphs if name.startswith(f"{family.entry.family}.")]
+    files: list[str | None] = []
+    if encoder and encoder not in manifest.text_encoders:
+        text = manifest.text_encoders[encoder] = bundle.manifest.text_encoders[encoder]
+        graphs += filter(None, [text.graph])
+        files += [text.embeddings, text.tokenizer]
+    for name in graphs:
+        manifest.graphs[name] = bundle.graph(name)
+        files += bundle.graph(name).variants.values()
+    for name in filter(None, files):
+        source, target = bundle.file(name), inside(folder, name)
+        if target is None:
+            raise bundle.damaged(f"{name} lies outside its folder")
+        shutil.copyfile(source, target)
+        manifest.files[name] = bundle.manifest.files[name]
 
 
 def write_graph(source: GraphSource, folder: Path, report: Report = lambda _: None) -> GraphEntry:
