@@ -1,6 +1,7 @@
 """The errors that the SDK raises on purpose. Each message is one line: the cause, then the remedy."""
 
 import importlib.util
+import re
 
 from pydantic import ValidationError
 
@@ -8,9 +9,16 @@ from pydantic import ValidationError
 class VirreqError(Exception):
     """The base of all of them."""
 
+    def __str__(self) -> str:
+        return one_line(super().__str__())
+
 
 class InputError(VirreqError, ValueError):
     """An image, label, point, mask or file cannot be used."""
+
+
+class MissingFileError(InputError, FileNotFoundError):
+    """A file that was named is not there."""
 
 
 class BundleError(VirreqError):
@@ -31,6 +39,11 @@ def require(*modules: str, extra: str) -> None:
         raise MissingExtraError(
             f"{', '.join(missing)} is not installed: add virreq's '{extra}' extra (pip install \".[{extra}]\")"
         )
+
+
+def one_line(text: str) -> str:
+    """Messages quote arrays and other libraries, whose text may run over several lines."""
+    return re.sub(r"[\r\n]\s*", " ", text.strip())
 
 
 def first_fault(error: ValidationError) -> str:

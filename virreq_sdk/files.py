@@ -1,22 +1,47 @@
 """Writing files so that a kill or a full disk leaves the old ones whole, and reading names from strangers."""
 
 import hashlib
+import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
 
-from virreq_sdk.errors import InputError
+from virreq_sdk.errors import InputError, MissingFileError
 
 PathLike = str | os.PathLike[str]
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("VIRREQ_CACHE") or platformdirs.user_cache_dir("virreq")).expanduser().absolute()
+
+
+def existing_file(path: PathLike) -> Path:
+    if not os.path.isfile(path):  # noqa: PTH113 - Path's own raises on a name that is too long
+        if os.path.exists(path):  # noqa: PTH110
+            raise InputError(f"{path} is a folder or a device, not a file")
+        raise MissingFileError(f"{path} does not exist: check the path")
+    return Path(path)
+
+
+def read_text(path: PathLike, max_bytes: int) -> str:
+    """A user's text file: UTF-8, or UTF-16 as Windows saves it, with or without a byte-order mark."""
+    if existing_file(path).stat().st_size > max_bytes:
+        raise InputError(f"{path} is too large: such a file has at most {max_bytes:,} bytes")
+    data = Path(path).read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}: line {line} is not UTF-8 text: save the file as UTF-8") from None
+
+
+def same_file(first: Path, second: Path) -> bool:
+    return first.exists() and second.exists() and first.samefile(second)
 
 
 def _draft_beside(path: Path) -> Path:
@@ -27,6 +52,8 @@ def _draft_beside(path: Path) -> Path:
 def write_file(path: PathLike, data: bytes) -> None:
     """Replace a file in one step."""
     path = Path(path).resolve()
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a folder or a device: name a file to write")
     draft = _draft_beside(path)
     try:
         with draft.open("wb") as file:
@@ -36,8 +63,11 @@ def write_file(path: PathLike, data: bytes) -> None:
         if path.exists():
             shutil.copymode(path, draft)
         draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error  # the draft's name would mean nothing
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
 @contextmanager
@@ -46,6 +76,8 @@ def new_folder(path: PathLike) -> Iterator[Path]:
     path = Path(path).resolve()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} already exists: name a new or empty folder")
+    if path == Path.cwd() or os.path.ismount(path):  # neither can be replaced by the draft
+        raise InputError(f"{path} is the current folder or a mount point: name a new folder inside it")
     draft = _draft_beside(path)
     draft.mkdir()
     try:
@@ -59,9 +91,13 @@ def new_folder(path: PathLike) -> Iterator[Path]:
 
 def inside(folder: Path, name: str) -> Path | None:
     """The path that a stored name means, or None if it leads out of the folder, through a link too."""
-    if "\0" in name:
+    if Path(name).anchor:  # not even looked at: on Windows it may name another machine
         return None
-    path = (folder / name).resolve()
+    try:
+        path = (folder / name).resolve()
+        path.exists()
+    except (OSError, RuntimeError, ValueError):  # too long, a loop of links, or no name at all
+        return None
     return path if path.is_relative_to(folder.resolve()) else None
 
 

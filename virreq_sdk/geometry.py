@@ -61,15 +61,24 @@ class Box(NamedTuple):
 
 
 NO_BOX = Box(0, 0, 0, 0)
+MAX_PIXELS = 250_000_000
+TOO_LARGE = f"an image has at most {MAX_PIXELS // 1_000_000} megapixels: scale it down or cut it into tiles"
+
+
+def checked_size(size: Size) -> Size:
+    width, height = map(int, size)
+    if width * height > MAX_PIXELS:
+        raise InputError(f"{width}x{height} is too large; {TOO_LARGE}")
+    return width, height
 
 
 def _numbers(values: Iterable[float], count: int, form: str) -> list[float]:
     try:
-        numbers = [] if isinstance(values, str) else [float(value) for value in values]
-    except (TypeError, ValueError):
+        numbers = [] if isinstance(values, (str, bytes)) else [float(value) for value in values]
+    except (TypeError, ValueError, OverflowError):
         numbers = []
     if len(numbers) != count or not all(map(math.isfinite, numbers)):
-        raise InputError(f"expected {form}, got {values!r}")
+        raise InputError(f"expected {form}, got {values!r:.80}")
     return numbers
 
 
@@ -79,6 +88,15 @@ def checked_point(point: Iterable[float], image: Box) -> Point:
     if not image.holds((x, y)):
         raise InputError(f"the point ({x}, {y}) is outside the {image.width}x{image.height} image: points are (x, y)")
     return x, y
+
+
+def checked_points(points: Iterable[Iterable[float]] | None, image: Box) -> tuple[Point, ...]:
+    if points is None:
+        return ()
+    listed = list(points) if isinstance(points, Iterable) else [points]
+    if not all(isinstance(point, Iterable) for point in listed):
+        raise InputError(f"expected a list of points, such as [(x, y)], got {points!r:.80}")
+    return tuple(checked_point(point, image) for point in listed)
 
 
 def checked_box(box: Iterable[float], image: Box) -> Box:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,10 +12,21 @@ from typing import Any
 
 import yaml
 
-from virreq_sdk.errors import InputError
-from virreq_sdk.files import PathLike, write_file
-from virreq_sdk.knowledge_text import MAX_DEPTH, MAX_ENTRIES, Located, parse_inline, read_sections
-from virreq_sdk.labels import Label, LabelPath, add_unique
+from virreq_sdk.errors import InputError, MissingFileError
+from virreq_sdk.files import PathLike, read_text, write_file
+from virreq_sdk.knowledge_text import (
+    MAX_DEPTH,
+    MAX_ENTRIES,
+    MAX_FILE_BYTES,
+    TOO_BIG,
+    expanded,
+    label_text,
+    parse_inline,
+    parse_label,
+    parse_sections,
+    place_of,
+)
+from virreq_sdk.labels import Label, LabelPath, add_unique, checked_labels
 
 FORMAT_VERSION = 1
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
@@ -41,9 +53,7 @@ class Knowledge:
         reader = _Reader()
         names: dict[str, Label] = {}
         self.things = tuple(Concept(c.label, True, c.parts) for c in reader.concepts(things, names))
-        self.stuff = reader.concepts(stuff, names)
-        if countable := [concept.label.name for concept in self.stuff if concept.countable]:
-            raise InputError(f"{countable[0]!r} is countable or has parts: move it from stuff to things")
+        self.stuff = reader.concepts(stuff, names, uncounted="move it from stuff to things")
         if not self.concepts:
             raise InputError("the knowledge base is empty: name some things or stuff")
 
@@ -59,14 +69,16 @@ class Knowledge:
     def load(cls, source: PathLike) -> "Knowledge":
         """From a preset's name ("cpp", "ade20k") or a YAML or JSON file with `things` and `stuff`."""
         path = PRESETS.get(source, Path(source)) if isinstance(source, str) else Path(source)
-        if not path.exists():
-            raise InputError(f"{path} is neither a file nor a preset ({', '.join(PRESETS)})")
         try:
-            sections = read_sections(path)
+            text = read_text(path, MAX_FILE_BYTES)
+        except MissingFileError:
+            raise MissingFileError(f"{path} is neither a file nor a preset ({', '.join(PRESETS)})") from None
+        try:
+            sections = parse_sections(text)
             if (version := sections.pop("format_version", "1")) != str(FORMAT_VERSION):
-                raise InputError(f"format version {version} is newer than this virreq reads: upgrade virreq")
+                raise InputError(f"its format version is {version!r:.20}, not {FORMAT_VERSION}: upgrade virreq")
             if unknown := [key for key in sections if key not in ("things", "stuff")]:
-                raise InputError(f"{unknown[0].place}unknown key {unknown[0]!r}: the keys are 'things' and 'stuff'")
+                raise InputError(f"{unknown[0].place}unknown key {unknown[0]!r:.60}: the keys are 'things' and 'stuff'")
             return cls(sections.get("things"), sections.get("stuff"))
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
@@ -77,7 +89,7 @@ class Knowledge:
         if Path(path).suffix.lower() == ".json":
             write_file(path, json.dumps(data, indent=1, ensure_ascii=False).encode())
         else:
-            write_file(path, yaml.safe_dump(data, sort_keys=False, allow_unicode=True, encoding="utf-8"))
+            write_file(path, yaml.safe_dump(data, sort_keys=False, allow_unicode=True, width=sys.maxsize).encode())
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for `Knowledge(**data)`."""
@@ -110,51 +122,54 @@ class Knowledge:
         return "Knowledge(things={things!r}, stuff={stuff!r})".format(**self.to_dict())
 
 
+def parse_labels(text: str) -> list[Label]:
+    """The labels of one request, from inline text without parts: "road, sofa|couch"."""
+    concepts = _Reader().concepts(text, {}, uncounted="one request takes plain labels; `parse` takes parts")
+    return checked_labels(concept.label for concept in concepts)
+
+
 class _Reader:
     """Turns entries into concepts, and counts them, since shared lists can multiply without bound."""
 
     def __init__(self) -> None:
         self.count = 0
 
-    def concepts(self, entries: Entries, siblings: dict[str, Label], depth: int = 1) -> tuple[Concept, ...]:
+    def concepts(
+        self, entries: Entries, siblings: dict[str, Label], depth: int = 1, uncounted: str | None = None
+    ) -> tuple[Concept, ...]:
+        """`uncounted` forbids countable labels, and is the remedy to offer for one."""
         concepts = []
         for key, value in _pairs(entries):
             self.count += 1
             try:
                 if depth > MAX_DEPTH or self.count > MAX_ENTRIES:
-                    raise InputError(f"a knowledge base has at most {MAX_DEPTH} levels and {MAX_ENTRIES} labels")
-                label, marked = _label(key)
+                    raise InputError(TOO_BIG)
+                label, marked = parse_label(key) if isinstance(key, str) else (Label.of(key), False)
                 add_unique(siblings, label)
             except InputError as error:
-                raise InputError(f"{key.place if isinstance(key, Located) else ''}{error}") from None
+                raise InputError(f"{place_of(key)}{error}") from None
             parts = self.concepts(value, {}, depth + 1)
+            if uncounted and (marked or parts):
+                raise InputError(f"{place_of(key)}{label.name!r} is countable or has parts: {uncounted}")
             concepts.append(Concept(label, marked or bool(parts), parts))
         return tuple(concepts)
 
 
-def _pairs(entries: Entries) -> Iterator[tuple[object, Entries]]:
+def _pairs(entries: Entries) -> Iterator[tuple[Any, Entries]]:
     if isinstance(entries, str):
         entries = parse_inline(entries)
     if isinstance(entries, Mapping):
         entries = [entries]
     if entries is not None and not isinstance(entries, Iterable):
         raise InputError(f"expected a list or a mapping of labels, got {entries!r:.60}")
-    for entry in () if entries is None else entries:
-        yield from entry.items() if isinstance(entry, Mapping) else [(entry, None)]
-
-
-def _label(key: object) -> tuple[Label, bool]:
-    """The label, and whether it is marked as countable."""
-    if not isinstance(key, str):
-        return Label.of(key), False  # type: ignore[arg-type]  # Label refuses what is not text
-    words = [word.strip() for word in key.split("|")]
-    name, *synonyms = (word.removesuffix("*") for word in words)
-    return Label(name, tuple(synonyms)), any(word.endswith("*") for word in words)
+    for listed in () if entries is None else entries:
+        for entry in expanded(listed) if isinstance(listed, str) else [listed]:
+            yield from entry.items() if isinstance(entry, Mapping) else [(entry, None)]
 
 
 def _entries(concepts: Sequence[Concept], mark: bool = True) -> list[Any]:
     entries: list[Any] = []
     for concept in concepts:
-        key = "|".join([concept.label.name, *concept.label.synonyms])
+        key = label_text(concept.label)
         entries.append({key: _entries(concept.parts)} if concept.parts else key + "*" * (mark and concept.countable))
     return entries

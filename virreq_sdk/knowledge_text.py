@@ -1,16 +1,23 @@
 """The two ways to write a knowledge base as text, inline and YAML or JSON, read into plain lists and mappings."""
 
+import json
 import re
-from pathlib import Path
+from itertools import pairwise
 from typing import Any
 
 import yaml
 
 from virreq_sdk.errors import InputError
+from virreq_sdk.labels import Label
 
 MAX_DEPTH = 16
 MAX_ENTRIES = 50_000
 MAX_FILE_BYTES = 2_000_000
+TOO_BIG = f"a knowledge base has at most {MAX_DEPTH} levels and {MAX_ENTRIES} labels"
+
+ESCAPE = r"\\[\[\],|*\\]"  # a backslash makes a mark part of the name
+TOKEN = re.compile(rf"[\[\],\n]|(?=\S)(?:{ESCAPE}|[^\[\],\n])+")
+SURROGATE_PAIR = re.compile(r"\\\\|(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})", re.IGNORECASE)
 
 
 class Located(str):
@@ -25,53 +32,95 @@ class Located(str):
         return located
 
 
+def place_of(text: object) -> str:
+    return text.place if isinstance(text, Located) else ""
+
+
+def parse_label(text: str) -> tuple[Label, bool]:
+    """Read "sofa|couch*": the label, and whether it is marked as countable."""
+    marks = _marks(text)
+    cuts = [-1, *(bar.start() for bar in re.finditer(r"\|", marks)), len(text)]
+    words, marked = [], False
+    for before, end in pairwise(cuts):
+        bare = marks[before + 1 : end].rstrip()
+        marked |= bare.endswith("*")
+        word = text[before + 1 : before + 1 + len(bare.removesuffix("*"))]
+        words.append(re.sub(ESCAPE, lambda escape: escape[0][1], word))
+    return Label(words[0], tuple(words[1:])), marked
+
+
+def label_text(label: Label) -> str:
+    """What `parse_label` reads back as this label."""
+    return "|".join(re.sub(r"[\[\]|*\\]|,$", r"\\\g<0>", word) for word in (label.name, *label.synonyms))
+
+
+def expanded(entry: str) -> list[Any]:
+    """An entry of a list is one label, commas and all, unless it has parts in brackets. A last comma is spare."""
+    marks = _marks(entry)
+    if "[" in marks or "]" in marks:
+        return parse_inline(entry)
+    return [Located.at(entry[: len(marks.rstrip().removesuffix(","))], place_of(entry))]
+
+
+def _marks(text: str) -> str:
+    """The text with its escapes blotted out, so that every mark left in it counts."""
+    return re.sub(ESCAPE, "__", text)
+
+
 def parse_inline(text: str) -> list[Any]:
     """Read "car[wheel[rim], window], dog". A line break counts as a comma, and spare commas are passed over."""
-    place = text.place if isinstance(text, Located) else ""
+    numbered = not place_of(text) and "\n" in text
     levels: list[list[Any]] = [[]]
-    previous = ","
-    for match in re.finditer(r"[\[\],\n]|[^\[\],\s][^\[\],\n]*", text):
+    previous, line, line_start, count = ",", 1, 0, 0
+    for match in TOKEN.finditer(text):
         token, fault = match[0], None
+        place = f"line {line}: " if numbered else place_of(text)
         if token == "[":
             if previous in ",\n[]":
                 fault = "'[' needs a label before it"
             elif len(levels) == MAX_DEPTH:
-                fault = f"a knowledge base has at most {MAX_DEPTH} levels"
+                fault = TOO_BIG
             else:
                 levels.append([])
                 levels[-2][-1] = {levels[-2][-1]: levels[-1]}
         elif token == "]":
             levels.pop()
             fault = None if levels else "']' closes nothing"
-        elif token not in ",\n":
+        elif token == "\n":
+            line, line_start = line + 1, match.end()
+        elif token != ",":
             levels[-1].append(Located.at(token, place))
-            fault = "a comma is missing after ']'" if previous == "]" else None
+            count += 1
+            fault = "a comma is missing after ']'" if previous == "]" else TOO_BIG if count > MAX_ENTRIES else None
         if fault:
-            raise InputError(f"{place}{fault}, at character {match.start() + 1} of {text!r:.80}")
+            quoted = text[line_start:].partition("\n")[0]
+            raise InputError(f"{place}{fault}, at character {match.start() - line_start + 1} of {quoted!r:.80}")
         previous = token
     if len(levels) > 1:
-        raise InputError(f"{place}a ']' is missing at the end of {text!r:.80}")
+        raise InputError(f"{place_of(text)}a ']' is missing at the end of {text!r:.80}")
     return levels[0]
 
 
-def read_sections(path: Path) -> dict[Any, Any]:
-    """The top-level mapping of a file. Every scalar stays text, so `no` and `3` are labels like any other."""
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"a knowledge file has at most {MAX_FILE_BYTES} bytes")
-    data = path.read_bytes()
-    if path.suffix.lower() == ".json":
-        data = data.replace(b"\t", b" ")  # JSON is YAML, but for indenting with tabs
+def parse_sections(text: str) -> dict[Any, Any]:
+    """The top-level mapping of YAML or JSON. Every scalar stays text, so `no` and `3` are labels like any other."""
+    # JSON is YAML, but for escaping a character beyond U+FFFF as two halves, and for tabs outside its braces.
+    text = SURROGATE_PAIR.sub(lambda match: json.loads(f'"{match[1]}"') if match[1] else match[0], text)
+    lines = [line.rstrip(" \t") for line in re.split("\r\n|[\n\r\x85\u2028\u2029]", text)]
+    text = "\n".join(lines)
     try:
-        root = yaml.compose(data, yaml.SafeLoader)
+        _check_extent(text)
+        root = yaml.compose(text, yaml.CSafeLoader)
         if not isinstance(root, yaml.MappingNode):
             raise InputError("expected a mapping with the keys 'things' and 'stuff'")
-        pairs = [next(iter(pair.items())) for pair in _plain(root, {})]
+        pairs = [pair for entry in _plain(root, lines) for pair in entry.items()]
     except yaml.MarkedYAMLError as error:
-        raise InputError(f"line {error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}") from None
-    except (yaml.YAMLError, UnicodeError):
-        raise InputError("not readable as text: save it as UTF-8") from None
+        marks = filter(None, [error.context_mark, error.problem_mark])
+        numbers = dict.fromkeys(str(min(mark.line + 1, text.rstrip().count("\n") + 1)) for mark in marks)
+        raise InputError(f"line {' to '.join(numbers)}: {error.problem}: check commas, colons and indents") from None
+    except yaml.YAMLError:
+        raise InputError("it holds control characters: save it as plain text") from None
     except RecursionError:
-        raise InputError(f"a knowledge base has at most {MAX_DEPTH} levels") from None
+        raise InputError(TOO_BIG) from None
     sections: dict[Any, Any] = {}
     for key, value in pairs:
         if key in sections:
@@ -80,29 +129,55 @@ def read_sections(path: Path) -> dict[Any, Any]:
     return sections
 
 
-def _plain(node: yaml.Node, seen: dict[yaml.Node, Any]) -> Any:
-    """A mapping becomes a list of one-key mappings, so that a repeated key is not lost. Aliases share their value."""
+def _check_extent(text: str) -> None:
+    """Measure the file with its aliases written out, before anything is built: they can multiply without bound."""
+    count = 0
+    opened: list[tuple[str | None, int]] = []
+    extents: dict[str | None, int] = {}
+    for event in yaml.parse(text, yaml.CSafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+            extents[event.anchor] = 3 * MAX_ENTRIES  # an alias inside its own anchor never ends
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            extents[anchor] = count - start
+            continue
+        count += extents.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        # A label takes up to three events, and a level up to two collections.
+        if count > 3 * MAX_ENTRIES or len(opened) > 2 * MAX_DEPTH + 2:
+            raise InputError(f"line {event.start_mark.line + 1}: {TOO_BIG}")
+
+
+def _plain(node: yaml.Node, lines: list[str]) -> Any:
+    """A mapping becomes a list of one-key mappings, so that a repeated key is not lost."""
     if isinstance(node, yaml.ScalarNode):
-        return _text(node)
-    if node not in seen:
-        if isinstance(node, yaml.MappingNode):
-            seen[node] = [
-                {_text(key): None if value.tag.endswith(":null") else _plain(value, seen)} for key, value in node.value
-            ]
-        else:
-            seen[node] = [entry for item in node.value for entry in _listed(item, seen)]
-            if len(seen[node]) > MAX_ENTRIES:
-                raise InputError(f"a knowledge base has at most {MAX_ENTRIES} labels")
-    return seen[node]
+        return None if node.tag.endswith(":null") else _unfolded(node, lines)
+    entries: list[Any] = []
+    if isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            merged = key.tag.endswith(":merge") and isinstance(value, yaml.CollectionNode)
+            entries += _plain(value, lines) if merged else [{_text(key): _plain(value, lines)}]
+        return entries
+    for item in node.value:
+        if isinstance(item, yaml.MappingNode):
+            entries += _plain(item, lines)
+        elif item.value or item.tag.endswith(":str"):  # a dash alone is a blank line
+            entries.append(_text(item) if getattr(node, "flow_style", False) else _unfolded(item, lines))
+    return entries
 
 
-def _listed(item: yaml.Node, seen: dict[yaml.Node, Any]) -> Any:
-    return _plain(item, seen) if isinstance(item, yaml.MappingNode) else [_text(item)]
+def _unfolded(node: yaml.Node, lines: list[str]) -> Located:
+    """YAML joins bare lines with a space, which would make one label of two."""
+    text = _text(node)
+    if not getattr(node, "style", None):
+        for number in range(node.start_mark.line, node.end_mark.line):
+            if node.value and lines[number] and not re.search(r"[,\[\]]$", lines[number]):
+                raise InputError(f"line {number + 2}: this continues the label above it: a ',', ':' or '-' is missing")
+    return text
 
 
 def _text(node: yaml.Node) -> Located:
     place = f"line {node.start_mark.line + 1}: "
     if not isinstance(node, yaml.ScalarNode):
         raise InputError(f"{place}expected a label, got a list or a mapping")
-    # JSON escapes a character beyond U+FFFF as two halves, which YAML leaves apart.
-    return Located.at(node.value.encode("utf-16", "surrogatepass").decode("utf-16"), place)
+    return Located.at(node.value, place)

@@ -8,6 +8,7 @@ from virreq_sdk.errors import InputError
 
 MAX_LABELS = 5000
 MAX_LABEL_LENGTH = 200
+INVISIBLE = "\ufeff\u200b"  # a byte-order mark and a zero-width space, which come along with pasted text
 
 LabelPath = tuple[str, ...]  # from the scene down; an instance and its own region count once
 
@@ -15,13 +16,14 @@ LabelPath = tuple[str, ...]  # from the scene down; an instance and its own regi
 def checked_name(text: object) -> str:
     if not isinstance(text, str):
         raise InputError(f"a label is text, not {type(text).__name__}: {text!r:.60}")
-    if not text.strip():
+    name = str(text).strip().strip(INVISIBLE).strip()
+    if not name:
         raise InputError("a label is empty")
-    if len(text) > MAX_LABEL_LENGTH:
-        raise InputError(f"the label {text[:30]!r}... is longer than {MAX_LABEL_LENGTH} characters")
-    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text.strip()):
-        raise InputError(f"the label {text!r} holds a control character or broken Unicode")
-    return str(text.strip())
+    if len(name) > MAX_LABEL_LENGTH:
+        raise InputError(f"the label {name[:30]!r}... is longer than {MAX_LABEL_LENGTH} characters")
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
+        raise InputError(f"the label {name!r} holds a control character or broken Unicode")
+    return name
 
 
 def spoken(name: str) -> str:

@@ -32,7 +32,7 @@ class Mask:
         columns = np.flatnonzero(pixels[top:bottom].any(axis=0))
         left, right = int(columns[0]), int(columns[-1]) + 1
         tight = pixels[top:bottom, left:right]
-        box = Box(x + left, y + top, x + right, y + bottom)
+        box = Box(*map(int, (x + left, y + top, x + right, y + bottom)))
         return cls(box, int(np.count_nonzero(tight)), np.packbits(tight, axis=1))
 
     @classmethod
@@ -65,10 +65,14 @@ class Mask:
 
     def coverage(self, window: Box, size: Size) -> Floats:
         """The share of each cell that the mask covers, on a grid of `size` laid over the window."""
-        if self.area == self.box.area and self.box & window == window:
+        if self.fills(window):
             return np.ones(size[::-1], np.float32)
         shares = cv2.resize(self.pixels(window).view(np.uint8) * np.uint8(255), size, interpolation=cv2.INTER_AREA)
         return shares.astype(np.float32) / 255
+
+    def fills(self, box: Box) -> bool:
+        """Whether this is a full rectangle around the box, as a scene's mask is."""
+        return self.area == self.box.area and self.box & box == box
 
     def holds(self, point: Point) -> bool:
         x, y = point
@@ -80,6 +84,8 @@ class Mask:
         return int(np.count_nonzero(self.pixels(common) & other.pixels(common))) if common.area else 0
 
     def __and__(self, other: "Mask") -> "Mask":
+        if other.fills(self.box):
+            return self
         common = self.box & other.box
         return Mask.of(self.pixels(common) & other.pixels(common), common.x0, common.y0)
 
@@ -104,6 +110,8 @@ EMPTY = Mask(NO_BOX, 0, np.zeros((0, 0), np.uint8))
 def checked_mask(mask: Mask | ArrayLike, image: Box) -> Mask:
     """A user's mask: bool, or numbers that are 0 and one other whole value, such as 1 or 255."""
     if isinstance(mask, Mask):
+        if mask.box & image != mask.box:
+            raise InputError(f"the mask reaches outside the {image.width}x{image.height} image")
         return mask
     array = np.asarray(mask)
     if array.shape != image.shape:

@@ -1,10 +1,12 @@
 """Progress on stderr, so that stdout holds only results."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 Item = TypeVar("Item")
@@ -12,12 +14,13 @@ Item = TypeVar("Item")
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
     """Show a bar with the time left, on a terminal."""
-    console = Console(stderr=True)
+    console = Console(stderr=True, soft_wrap=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    # Results that go to the same terminal are printed above the bar, not through it.
     with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+        *columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty(), disable=not console.is_terminal
     ) as bar:
-        yield from bar.track(items, total=total, description=description)
+        yield from bar.track(items, total=total, description=escape(description))
 
 
 @contextmanager

@@ -120,7 +120,8 @@ def _patch(node: Node, colour: Colour, window: Box, size: Size) -> _Patch:
     x1, y1 = round((node.box.x1 - window.x0) * across), round((node.box.y1 - window.y0) * down)
     box = Box(x0, y0, max(x1, x0 + 1), max(y1, y0 + 1))
     cover: Array = cv2.resize(node.shape.pixels().view(np.uint8) * np.uint8(255), box.size)
-    return _Patch(node, colour, box, cover)
+    steep = max(across, down, 1)  # enlarging spreads an edge over several pixels, which would wash the outline out
+    return _Patch(node, colour, box, cv2.addWeighted(cover, steep, cover, 0, 127.5 * (1 - steep)).astype(np.uint8))
 
 
 def _panel(backdrop: Pixels, patches: Sequence[_Patch]) -> Pixels:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from virreq_sdk import memory
 from virreq_sdk.errors import InputError
 from virreq_sdk.geometry import Box, Point
 from virreq_sdk.images import Photo
@@ -17,6 +18,7 @@ from virreq_sdk.partition import Scores, argmax
 from virreq_sdk.tree import UNNAMED, Node, Prompt, Request
 
 MAX_WINDOWS = 8  # Type-I features kept for crops, beside those of the whole image
+FEATURE_BYTES = 16 << 20  # a guess at one family's features, which are opaque here
 
 
 class ModelResponder:
@@ -32,6 +34,7 @@ class ModelResponder:
     def close(self) -> None:
         self._windows = {}
         self._instance_features = None
+        self._weigh()
 
     def decompose(
         self, node: Node, labels: Sequence[Label], others: bool, knowledge: str | None = None
@@ -43,17 +46,20 @@ class ModelResponder:
         names = tuple(label.name for label in labels)
         kept = _clear_regions(node, names)
         held = Mask.union(region.shape for region in kept.values())
-        regions = {}
+        regions, exhaustive = {}, True
         for index, name in enumerate(names):
             mask = masks.get(index, EMPTY) - held
             if name in kept:
                 regions[name] = kept[name]
-                kept[name].shape |= mask
+                if others:  # it stays as the user left it, so pixels that fit its label may stay uncovered
+                    exhaustive &= not mask
+                else:
+                    kept[name].shape |= mask
             elif mask:
                 regions[name] = node.add(mask, name, "region", confidence[index])
         # The regions of earlier requests are gone, and with them what those requests said of the uncovered pixels.
         node.requests = [request for request in node.requests if request.kind != "regions"]
-        node.requests.append(Request("regions", names, exhaustive=True, knowledge=knowledge))
+        node.requests.append(Request("regions", names, exhaustive, knowledge))
         return regions
 
     def probe(self, node: Node, point: Point, label: Label | None) -> Node | None:
@@ -70,14 +76,17 @@ class ModelResponder:
         region = instance.parent if instance.in_own_region else None
         owner = (region or instance).parent
         assert owner
-        if not (instance.prompt.include or prompt.box):
+        if not (prompt.box or (instance.prompt.include and prompt.include)):
             prompt = _anchored(prompt, instance.shape)
         label = None if instance.label == UNNAMED else Label(instance.label)
-        found = self.type2.probe(self.instance_features(), prompt, self.target(owner, label))
+        found = None
+        if prompt.include or prompt.box:
+            found = self.type2.probe(self.instance_features(), prompt, self.target(owner, label))
         if found is None or not (mask := found.mask & owner.shape):
             raise InputError(f"this correction leaves nothing of {instance.label!r}, which stays as it was")
         instance.reshape(mask)
-        instance.prompt, instance.score, instance.origin = prompt, found.score, "user"
+        instance.prompt, instance.origin = prompt, "user"
+        instance.score = None if instance.score is None else float(found.score)
         if region:
             region.shape |= mask
             take_from_siblings(region, mask)
@@ -96,6 +105,7 @@ class ModelResponder:
     def instance_features(self) -> Any:
         if self._instance_features is None:
             self._instance_features = self.type2.encode(self.photo)
+            self._weigh()
         return self._instance_features
 
     def _region_features(self, node: Node) -> Any:
@@ -105,7 +115,11 @@ class ModelResponder:
             if len(crops) >= MAX_WINDOWS:
                 del self._windows[crops[0]]
             self._windows[window] = self.type1.encode(self.photo, window)
+            self._weigh()
         return self._windows[window]
+
+    def _weigh(self) -> None:
+        memory.weigh(self, FEATURE_BYTES * (bool(self._windows) + (self._instance_features is not None)))
 
 
 def take_from_siblings(region: Node, mask: Mask) -> None:
@@ -131,8 +145,8 @@ def _clear_regions(node: Node, names: Sequence[str]) -> dict[str, Node]:
 
 def _confidence(scores: Scores, within: Mask) -> dict[int, float]:
     """Each label's mean probability over the cells that it wins."""
-    step = max(1, max(scores.maps.shape[1:]) // 64)  # a sample is enough for a mean
-    maps = scores.maps[:, step // 2 :: step, step // 2 :: step]
+    down, across = (max(1, cells // 48) for cells in scores.maps.shape[1:])  # a sample is enough for a mean
+    maps = scores.maps[:, down // 2 :: down, across // 2 :: across]
     weight = within.coverage(scores.window, (maps.shape[2], maps.shape[1])).ravel()
     probability = 1 / np.exp(maps - maps.max(axis=0)).sum(axis=0).ravel()
     winner = argmax(maps).ravel()

@@ -7,13 +7,16 @@ mask's box, and runs are checked first.
 from collections.abc import Sequence
 from typing import TypedDict
 
+import cv2
 import numpy as np
 from pycocotools import mask as coco
 
 from virreq_sdk.arrays import Ints
 from virreq_sdk.errors import InputError
-from virreq_sdk.geometry import Size
+from virreq_sdk.geometry import NO_BOX, Box, Size, checked_size
 from virreq_sdk.masks import EMPTY, Mask
+
+Counts = str | bytes | Sequence[int]
 
 
 class Rle(TypedDict):
@@ -23,31 +26,60 @@ class Rle(TypedDict):
 
 def encode(mask: Mask, size: Size) -> Rle:
     width, height = size
-    columns, rows = np.nonzero(np.diff(mask.pixels().T, axis=1, prepend=False, append=False))
-    flips, repeats = np.unique((columns + mask.box.x0) * height + rows + mask.box.y0, return_counts=True)
+    padded = np.pad(mask.bits, ((1, 1), (0, 0)))
+    changes = padded[1:] ^ padded[:-1]  # between each pixel and the one above it, eight columns to a byte
+    rows, octets = np.nonzero(changes)
+    which, bit = np.nonzero(np.unpackbits(changes[rows, octets][:, None], axis=1))
+    places = (octets[which] * 8 + bit + mask.box.x0) * height + rows[which] + mask.box.y0
+    flips, repeats = np.unique(places, return_counts=True)
     flips = flips[(repeats == 1) & (flips < width * height)]  # a run that goes on in the next column flips twice
     runs = np.diff(flips, prepend=0, append=width * height)
     text = coco.frPyObjects({"size": [height, width], "counts": runs}, height, width)["counts"]
     return {"size": [height, width], "counts": text.decode()}
 
 
-def decode(counts: str | Sequence[int], size: Size) -> Mask:
+def decode(counts: Counts, size: Size) -> Mask:
     """From the text form or the list of runs."""
-    width, height = size
-    runs = _runs(counts) if isinstance(counts, str) else np.asarray(counts, np.int64)
+    spans, height = _spans(counts, size), size[1]
+    if not (box := _box(spans, height)).area:
+        return EMPTY
+    columns, rows = np.divmod(spans, height)
+    flips = (columns - box.x0) * box.height + rows - box.y0 + np.array([0, 1])
+    lengths = np.diff(flips.ravel(), prepend=0, append=box.area)
+    by_column = np.repeat((np.arange(len(lengths)) % 2).astype(np.uint8), lengths).reshape(box.size)
+    return Mask(box, int(lengths[1::2].sum()), np.packbits(cv2.transpose(by_column), axis=1))
+
+
+def bounds(counts: Counts, size: Size) -> Box:
+    """A mask's box, and so what decoding it would cost, without decoding it."""
+    return _box(_spans(counts, size), size[1])
+
+
+def _spans(counts: Counts, size: Size) -> Ints:
+    """(n, 2): the first and last pixel of each run of the mask, counted down the image's columns."""
+    width, height = checked_size(size)
+    runs = _runs(counts) if isinstance(counts, (str, bytes)) else np.asarray(counts)
+    if runs.ndim != 1 or runs.dtype.kind not in "iuf" or (runs % 1).any():
+        raise InputError("a run-length mask is damaged")
     if ((runs < 0) | (runs > width * height)).any() or runs.sum() != width * height:
         raise InputError(f"a run-length mask does not fit its {width}x{height} image")
-    flips = np.cumsum(runs)[: len(runs) // 2 * 2]
-    if not flips.size or flips[0] == flips[-1]:
-        return EMPTY
-    left, right = int(flips[0]) // height, -(-int(flips[-1]) // height)
-    lengths = np.diff(flips, prepend=left * height, append=right * height)
-    return Mask.of(np.repeat(np.arange(len(lengths)) % 2 == 1, lengths).reshape(-1, height).T, x=left)
+    spans: Ints = np.cumsum(runs, dtype=np.int64)[: len(runs) // 2 * 2].reshape(-1, 2) - np.array([0, 1])
+    return spans[spans[:, 0] <= spans[:, 1]]
 
 
-def _runs(text: str) -> Ints:
+def _box(spans: Ints, height: int) -> Box:
+    if not spans.size:
+        return NO_BOX
+    columns, rows = np.divmod(spans, height)
+    wraps = (columns[:, 0] != columns[:, 1]).any()
+    top, bottom = (0, height) if wraps else (int(rows.min()), int(rows.max()) + 1)
+    return Box(int(columns[0, 0]), top, int(columns[-1, 1]) + 1, bottom)
+
+
+def _runs(text: str | bytes) -> Ints:
     """Each value is 5-bit groups, lowest first; 32 marks that more follow, and 16 in the last is the sign."""
-    codes = np.frombuffer(text.encode(errors="replace"), np.uint8).astype(np.int64) - 48
+    data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
+    codes = np.frombuffer(data, np.uint8).astype(np.int64) - 48
     ends = np.flatnonzero(codes & 32 == 0)
     lengths = np.diff(ends, prepend=-1)
     if not ends.size or ends[-1] != len(codes) - 1 or lengths.max() > 7 or (codes >> 6).any():

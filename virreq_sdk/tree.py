@@ -16,7 +16,7 @@ from PIL import Image
 from virreq_sdk.arrays import Bools, Ints
 from virreq_sdk.errors import InputError
 from virreq_sdk.files import PathLike
-from virreq_sdk.geometry import Box, Point, Size, checked_box, checked_point
+from virreq_sdk.geometry import Box, Point, Size, checked_box, checked_point, checked_points, checked_size
 from virreq_sdk.labels import Label, LabelPath, checked_labels, checked_name
 from virreq_sdk.masks import Mask, checked_mask
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 Kind = Literal["scene", "region", "instance"]
 Origin = Literal["model", "user"]
 UNNAMED = "object"  # the label of an instance that was clicked without one
+MAX_DEPTH = 64  # twice what the deepest knowledge base needs, and less than JSON parsers take
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,10 @@ class Node:
         return self.parent.path if self.in_own_region else (*self.parent.path, self.label)
 
     @property
+    def depth(self) -> int:
+        return self.parent.depth + 1 if self.parent else 0
+
+    @property
     def in_own_region(self) -> bool:
         parent = self.parent
         return self.kind == "instance" and parent is not None and (parent.kind, parent.label) == ("region", self.label)
@@ -130,13 +135,14 @@ class Node:
         for child in self.children:
             yield from child.walk()
 
-    def find(self, path: str, kind: Kind | None = None) -> list[Node]:
-        """The nodes at a path below this one, such as "car/wheel".
+    def find(self, path: str | LabelPath, kind: Kind | None = None) -> list[Node]:
+        """The nodes at a path below this one, such as "car/wheel", or ("tv/monitor", "screen") to be exact.
 
         Without `kind`, a region that was split gives way to its instances, so nothing is counted twice.
         """
-        start = len(self.path)
-        found = [node for node in self.walk() if node is not self and "/".join(node.path[start:]) == path]
+        start, form = len(self.path), "/".join if isinstance(path, str) else tuple
+        wanted = path if isinstance(path, str) else tuple(path)
+        found = [node for node in self.walk() if node is not self and form(node.path[start:]) == wanted]
         if kind:
             return [node for node in found if node.kind == kind]
         return [node for node in found if not any(child.in_own_region for child in node.children)]
@@ -151,8 +157,10 @@ class Node:
     def polygons(self) -> list[Ints]:
         """The outline of each piece, as (n, 2) x and y of its outermost pixels. Holes are not drawn."""
         pixels = self.shape.pixels().view(np.uint8)
-        outlines, _ = cv2.findContours(pixels, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE, offset=self.box[:2])
-        return [outline.reshape(-1, 2).astype(np.int32) for outline in outlines]
+        # RETR_EXTERNAL would lose an island inside a hole.
+        outlines, links = cv2.findContours(pixels, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE, offset=self.box[:2])
+        parents = links[0, :, 3]
+        return [outlines[index].reshape(-1, 2).astype(np.int32) for index in np.flatnonzero(parents < 0)]
 
     def crop(self) -> Image.Image:
         """The image inside the box, transparent outside the mask. Without the image, the mask in grey."""
@@ -197,13 +205,13 @@ class Node:
     def refine(
         self,
         box: Iterable[float] | None = None,
-        include: Iterable[Iterable[float]] = (),
-        exclude: Iterable[Iterable[float]] = (),
+        include: Iterable[Iterable[float]] | None = None,
+        exclude: Iterable[Iterable[float]] | None = None,
     ) -> Node:
         """Correct this instance in place, with a box around it or points on and off it. Corrections add up."""
         if self.kind != "instance":
             raise InputError(f"only an instance can be refined, and {self.label!r} is a {self.kind}")
-        on, off = (tuple(checked_point(point, self.scene.box) for point in points) for points in (include, exclude))
+        on, off = (checked_points(points, self.scene.box) for points in (include, exclude))
         frame = None if box is None else checked_box(box, self.scene.box)
         if not (on or off or frame):
             raise InputError("refine needs a box, or a list of points to include or exclude")
@@ -257,9 +265,11 @@ class Node:
     # For responders and readers: unchecked, and not counted as a user's work
 
     def add(self, shape: Mask, label: str, kind: Kind, score: float | None = None, origin: Origin = "model") -> Node:
+        if self.depth == MAX_DEPTH:
+            raise InputError(f"a tree is at most {MAX_DEPTH} nodes deep")
         child = Node(self.scene, self.scene.next_id, label, kind, shape)
         self.scene.next_id += 1
-        child.parent, child.score, child.origin = self, score, origin
+        child.parent, child.score, child.origin = self, None if score is None else float(score), origin
         self._children.append(child)
         return child
 
@@ -281,7 +291,7 @@ class Scene(Node):
     """The root: a whole image. Requests on one scene run one at a time."""
 
     def __init__(self, size: Size, photo: Photo | None = None, responder: Responder | None = None) -> None:
-        super().__init__(self, 0, "scene", "scene", Mask.full(Box(0, 0, *size)))
+        super().__init__(self, 0, "scene", "scene", Mask.full(Box(0, 0, *checked_size(size))))
         self.photo = photo
         self.responder = responder
         self.image_record: ImageRecord | None = None  # names the image while its pixels are not at hand

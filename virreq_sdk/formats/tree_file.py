@@ -1,6 +1,9 @@
 """A tree as JSON. docs/trees.md describes the format."""
 
+import hashlib
 import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +11,8 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from virreq_sdk import rle
 from virreq_sdk.errors import InputError, first_fault
-from virreq_sdk.files import PathLike, inside, write_file
-from virreq_sdk.geometry import Size
+from virreq_sdk.files import PathLike, inside, read_text, same_file, write_file
+from virreq_sdk.geometry import Box, Size, checked_box, checked_points
 from virreq_sdk.images import ImageSource, Photo
 from virreq_sdk.labels import checked_name
 from virreq_sdk.masks import Mask
@@ -17,7 +20,8 @@ from virreq_sdk.tree import Kind, Node, Origin, Prompt, Removed, Request, Scene
 
 FORMAT = "virreq-tree"
 FORMAT_VERSION = 1
-MAX_PIXELS = 250_000_000
+MAX_FILE_BYTES = 100_000_000
+MAX_BOX_PIXELS = 8_000_000_000  # of all masks together: a gigabyte, which a few bytes of runs could ask for
 
 
 class ImageRecord(BaseModel):
@@ -67,6 +71,11 @@ class _Node(_Named):
     removed: list[_Named] = []
     children: list["_Node"] = []
 
+    def masks(self) -> Iterator[_Mask]:
+        yield from (named.mask for named in (*self.removed, *self.children))
+        for child in self.children:
+            yield from child.masks()
+
 
 class _Tree(_Header):
     image: ImageRecord
@@ -79,6 +88,7 @@ class _Tree(_Header):
 def to_dict(scene: Scene, folder: Path | None = None) -> dict[str, Any]:
     """The JSON data. An image that lies inside `folder` is named by its path from there."""
     with scene.lock:
+        root = _node_data(scene)
         return {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
@@ -86,31 +96,46 @@ def to_dict(scene: Scene, folder: Path | None = None) -> dict[str, Any]:
             "bundle": scene.bundle,
             "untrained": scene.untrained,
             "next_id": scene.next_id,
-            "root": _node_data(scene),
+            "checksum": _checksum(root),
+            "root": root,
         }
 
 
 def save(scene: Scene, path: PathLike) -> None:
     path = Path(path)
-    if scene.photo and scene.photo.path and scene.photo.path.resolve() == path.resolve():
+    folder = path.resolve().parent
+    data = to_dict(scene, folder)
+    image = (scene.photo and scene.photo.path) or inside(folder, data["image"]["name"] or "")
+    if image and image.is_file() and same_file(image, path):
         raise InputError(f"{path} is the scene's own image: save the tree under another name")
-    write_file(path, json.dumps(to_dict(scene, path.resolve().parent)).encode())
+    text = json.dumps(data)
+    # What is written must open again.
+    _check_boxes(sum(each.shape.box.area for node in scene.walk() for each in (*node.children, *node.removed)))
+    if len(text) > MAX_FILE_BYTES:
+        raise InputError(f"a saved tree has at most {MAX_FILE_BYTES:,} bytes: remove some nodes")
+    write_file(path, text.encode())
 
 
 def load(path: PathLike) -> Scene:
     """The tree alone, without its image."""
+    data = read_text(path, MAX_FILE_BYTES)
     try:
-        data = Path(path).read_text("utf-8-sig")
         header = _Header.model_validate_json(data)
         if header.format != FORMAT:
-            raise InputError(f"its format is {header.format!r}, not {FORMAT!r}")
+            raise InputError(f"its format is {header.format!r:.40}, not {FORMAT!r}")
         if header.format_version > FORMAT_VERSION:
             raise InputError(f"format version {header.format_version} is newer than this virreq reads: upgrade virreq")
         return _scene(_Tree.model_validate_json(data))
     except ValidationError as error:
         raise InputError(f"{path} is not a saved tree: {first_fault(error)}") from None
-    except (InputError, UnicodeError) as error:
+    except InputError as error:
         raise InputError(f"{path} cannot be opened as a tree: {error}") from None
+
+
+def changed_outside(path: PathLike) -> bool:
+    """Whether the nodes of a valid file differ from those that were saved, as after a change in a text editor."""
+    data = json.loads(read_text(path, MAX_FILE_BYTES))
+    return bool(data.get("checksum") != _checksum(data["root"]))
 
 
 def restore(path: PathLike, image: ImageSource | None = None) -> Scene:
@@ -137,7 +162,22 @@ def _image_record(scene: Scene, folder: Path | None) -> ImageRecord:
     if photo.path:
         path = photo.path.parent.resolve() / photo.path.name
         known["name"] = path.relative_to(folder).as_posix() if folder and path.is_relative_to(folder) else path.name
+        known["name"] = os.fsencode(str(known["name"])).decode(errors="replace")  # JSON holds only Unicode
     return record.model_copy(update=known)
+
+
+def _checksum(root: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(root, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _check_boxes(pixels: int) -> None:
+    if pixels > MAX_BOX_PIXELS:
+        raise InputError(f"the boxes of a saved tree's masks hold at most {MAX_BOX_PIXELS:,} pixels together")
+
+
+def _checked_prompt(prompt: Prompt, image: Box) -> Prompt:
+    box = checked_box(prompt.box, image) if prompt.box else None
+    return Prompt(checked_points(prompt.include, image), checked_points(prompt.exclude, image), box)
 
 
 def _node_data(node: Node) -> dict[str, Any]:
@@ -160,14 +200,18 @@ def _node_data(node: Node) -> dict[str, Any]:
 
 def _scene(tree: _Tree) -> Scene:
     size = tree.image.width, tree.image.height
-    if size[0] * size[1] > MAX_PIXELS:
-        raise InputError(f"its image has more than {MAX_PIXELS:,} pixels")
     scene = Scene(size)
+    if tree.root.kind != "scene":
+        raise InputError("its root is not a scene")
+    pixels = 0
+    for mask in tree.root.masks():
+        pixels += rle.bounds(mask.counts, size).area
+        _check_boxes(pixels)
     scene.image_record, scene.bundle, scene.untrained = tree.image, tree.bundle, tree.untrained
 
     def fill(node: Node, stored: _Node) -> None:
-        node.id, node.prompt, node.requests = stored.id, stored.prompt, stored.requests
-        node.removed = [Removed(r.label, r.kind, r.mask.decoded(size)) for r in stored.removed]
+        node.id, node.prompt, node.requests = stored.id, _checked_prompt(stored.prompt, scene.box), stored.requests
+        node.removed = [Removed(checked_name(r.label), r.kind, r.mask.decoded(size)) for r in stored.removed]
         for child in stored.children:
             if not (shape := child.mask.decoded(size)) or child.kind == "scene":
                 raise InputError(f"node {child.id} is empty, or a second scene")
