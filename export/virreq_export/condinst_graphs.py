@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from virreq_export.gpu_variant import fp16
-from virreq_export.int8_convolutions import int8_convolutions
+from virreq_export.int8_convolutions import int8_network
 from virreq_export.network_graphs import as_batch, image_graph, query_graph
 from virreq_export.photos import parity_photos
 from virreq_export.sources import Derive, GraphSource
@@ -15,6 +15,8 @@ from virreq_sdk.knowledge import Knowledge
 from virreq_sdk.models import condinst as family
 from virreq_sdk.probe_loop import Queries
 from virreq_training.condinst import CondInst, HeadOutputs
+
+ENCODER = "network.encoder."
 
 
 class ImageGraph(nn.Module):
@@ -39,7 +41,11 @@ def graphs(network: CondInst, calibration: Sequence[Photo], int8: bool = True) -
     in_float = tuple(f"network.{name}." for name in last)
     variants: dict[str, Derive] = {"fp16": fp16}
     if int8:
-        variants["int8"] = partial(int8_convolutions, chosen=lambda name: not name.startswith(in_float))
+        variants["int8"] = partial(
+            int8_network,
+            head=lambda name: not name.startswith((ENCODER, *in_float)),
+            encoder=lambda name: name.startswith(ENCODER),
+        )
     image = image_graph(
         family.IMAGE_GRAPH,
         ImageGraph(network),

@@ -80,7 +80,7 @@ def _choose(
     nodes = [node for node in model.graph.node if node.op_type in PRODUCTS | FOLLOWERS and node.output[0] in floats]
     touched = dict.fromkeys(name for node in nodes for name in (*node.input, *node.output) if name in floats)
     ranges = value_ranges(model, (name for name in touched if name not in constants), calibration)
-    unfit = {name for name, (low, high) in ranges.items() if max(-low, high) > LIMIT}
+    unfit = {name for name, values in ranges.items() if values.peak > LIMIT}
     for name in touched.keys() & constants.keys():
         peak = np.abs(numpy_helper.to_array(constants[name])).max(initial=0)
         if peak > LIMIT or 0 < peak < SMALLEST:

@@ -1,5 +1,6 @@
 """The CPU variant of a convolutional graph: static int8, with tensors left in 8 bits from layer to layer."""
 
+import copy
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -8,30 +9,53 @@ from onnx import helper
 
 from virreq_export.cpu_variant import DOMAIN, WEIGHT_LIMIT
 from virreq_export.graph_editor import GraphEditor
-from virreq_export.ranges import value_ranges
+from virreq_export.parity import relative_error
+from virreq_export.ranges import Range, value_ranges
 from virreq_export.sources import Sample
+from virreq_sdk.backends.cpu import CpuGraph
 
-HEADROOM = 1.1  # other images exceed the calibration's range a little
+HEADROOM = 1.25  # other images exceed the calibration's range a little
+ENCODER_ERROR = 0.12  # the relative error of any output that an encoder in int8 may cause
+FLOAT_SHARES = (0, 0.25, 0.5, 0.75)  # of the encoder's layers, from its start
+
+Choice = Callable[[str], bool]  # of convolutions, by the names of their weights
 
 
-def int8_convolutions(
-    model: onnx.ModelProto, calibration: Sequence[Sample], chosen: Callable[[str], bool]
+def int8_network(
+    model: onnx.ModelProto, calibration: Sequence[Sample], head: Choice, encoder: Choice
 ) -> onnx.ModelProto:
-    """Quantise the dense convolutions whose weights' names are chosen, and the sums and poolings between them."""
+    """Quantise the head, and as much of the encoder's end as bears it: ImageNet weights amplify early noise.
+
+    That is tried on the last calibration input, with ranges from the others.
+    """
+    weights = [node.input[1] for node in model.graph.node if node.op_type == "Conv"]
+    late, always = list(filter(encoder, weights)), set(filter(head, weights))
+    exact = CpuGraph(model.SerializeToString())(calibration[-1])
+    for share in FLOAT_SHARES:
+        chosen = always.union(late[round(share * len(late)) :]).__contains__
+        trial = int8_convolutions(copy.deepcopy(model), calibration[:-1] or calibration, chosen)
+        found = CpuGraph(trial.SerializeToString())(calibration[-1])
+        if all(relative_error(np.asarray(found[name]), np.asarray(exact[name])) <= ENCODER_ERROR for name in exact):
+            return int8_convolutions(model, calibration, chosen)
+    return int8_convolutions(model, calibration, head)
+
+
+def int8_convolutions(model: onnx.ModelProto, calibration: Sequence[Sample], chosen: Choice) -> onnx.ModelProto:
+    """Quantise the chosen dense convolutions, and the sums and poolings between them."""
     if all(opset.domain != DOMAIN for opset in model.opset_import):
         model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
     editor = GraphEditor(model.graph)
-    steps: dict[str, onnx.NodeProto] = {}  # by their result, which is after their ReLU if they have one
+    layers: dict[str, onnx.NodeProto] = {}  # by their result, which is after their ReLU if they have one
     for node in editor.nodes:
         dense = node.op_type == "Conv" and all(each.i == 1 for each in node.attribute if each.name == "group")
-        between = node.op_type in ("Add", "MaxPool") and all(name in steps for name in node.input)
+        between = node.op_type in ("Add", "MaxPool") and all(name in layers for name in node.input)
         if between or (dense and node.input[1] in editor.constants and chosen(node.input[1])):
             relu = editor.below(node, "Relu") if node.op_type != "MaxPool" else None
-            steps[(relu or node).output[0]] = node
+            layers[(relu or node).output[0]] = node
 
-    ranges = value_ranges(model, [*steps, *(node.input[0] for node in steps.values())], calibration)
+    ranges = value_ranges(model, [*layers, *(node.input[0] for node in layers.values())], calibration, axes=(0, 2, 3))
     coder = _Coder(editor, ranges)
-    for result, node in steps.items():
+    for result, node in layers.items():
         editor.replace(editor.producer[result])
         editor.replace(node, *coder.rewrite(node, result))
     editor.commit()  # drops the float tensors that only quantised layers read
@@ -41,7 +65,7 @@ def int8_convolutions(
 class _Coder:
     """Writes the quantised nodes. A range that starts at 0 clips as a ReLU does, so ReLUs need no node."""
 
-    def __init__(self, editor: GraphEditor, ranges: dict[str, tuple[float, float]]) -> None:
+    def __init__(self, editor: GraphEditor, ranges: dict[str, Range]) -> None:
         self.editor = editor
         self.ranges = ranges
         self.steps: dict[str, float] = {}  # of the tensors that exist in 8 bits
@@ -50,45 +74,46 @@ class _Coder:
     def rewrite(self, node: onnx.NodeProto, result: str) -> list[onnx.NodeProto]:
         source, nodes = node.input[0], []
         if source not in self.steps:
-            codes, *grid = self._new(source)
+            codes, *grid = self._new(source, self.ranges[source])
             nodes.append(helper.make_node("QuantizeLinear", [source, *grid], [codes]))
-        if node.op_type == "MaxPool":
-            self.ranges[result] = self.ranges[source]
-        codes, *grid = self._new(result)
+        codes, *grid = self._new(result, self.ranges[source if node.op_type == "MaxPool" else result])
         if node.op_type == "MaxPool":
             new = helper.make_node("MaxPool", _names(source)[:1], [codes])
         elif node.op_type == "Add":
-            new = helper.make_node(
-                "QLinearAdd", [*_names(source), *_names(node.input[1]), *grid], [codes], domain=DOMAIN
-            )
+            inputs = [*_names(source), *_names(node.input[1]), *grid]
+            new = helper.make_node("QLinearAdd", inputs, [codes], domain=DOMAIN)
         else:
-            weight, bias = self._parameters(node)
-            new = helper.make_node("QLinearConv", [*_names(source), *weight, *grid, *bias], [codes])
+            *weight, bias = self._parameters(node, result)
+            new = helper.make_node("QLinearConv", [*_names(source), *weight, *grid, bias], [codes])
         new.attribute.extend(node.attribute)
         return [*nodes, new, helper.make_node("DequantizeLinear", [codes, *grid], [result])]
 
-    def _new(self, name: str) -> list[str]:
-        low, high = (HEADROOM * bound for bound in self.ranges[name])
+    def _new(self, name: str, values: Range) -> list[str]:
+        low, high = HEADROOM * float(values.low.min(initial=0)), HEADROOM * float(values.high.max(initial=0))
         step = self.steps[name] = (high - low) / 255 or 1.0
         _, step_name, zero_name = names = _names(name)
         self.editor.constant(step_name, np.array(step, np.float32))
         self.editor.constant(zero_name, np.array(round(-low / step), np.uint8))
         return names
 
-    def _parameters(self, conv: onnx.NodeProto) -> tuple[list[str], list[str]]:
-        """Levels may share a weight, but each has its own bias, since that is counted in the input's steps."""
-        weight, names = self.editor.value(conv.input[1]), _names(conv.input[1])
-        bias = self.editor.value(conv.input[2]) if len(conv.input) > 2 else np.zeros(len(weight))
-        # A channel that training has silenced has next to no weights, and its bias would overflow 32 bits.
+    def _parameters(self, conv: onnx.NodeProto, result: str) -> list[str]:
+        """The names of the weight's codes, steps and zeros, and of the bias. Levels may share a weight."""
+        editor, (source, weight_name, *bias_name) = self.editor, conv.input
+        weight = editor.value(weight_name)
         steps = np.abs(weight).max(axis=(1, 2, 3)) / WEIGHT_LIMIT
-        steps = np.maximum(steps, steps.max() * 1e-3 or 1).astype(np.float32)
-        if conv.input[1] not in self.weights:
-            self.weights.add(conv.input[1])
-            codes = np.rint(weight / steps[:, None, None, None]).astype(np.int8)
-            for name, array in zip(names, (codes, steps, np.zeros(len(steps), np.int8)), strict=True):
-                self.editor.constant(name, array)
-        counts = np.clip(np.rint(bias / (steps * self.steps[conv.input[0]])), -(2**30), 2**30).astype(np.int32)
-        return names, [self.editor.constant(f"{conv.output[0]}/bias", counts)]
+        # A channel that training has silenced has next to no weights, and its bias would overflow 32 bits.
+        steps = np.maximum(steps, steps.max() * 1e-3 or 1)
+        codes = np.rint(weight / steps[:, None, None, None])
+        if weight_name not in self.weights:
+            self.weights.add(weight_name)
+            arrays = codes.astype(np.int8), steps, np.zeros(len(steps), np.int8)
+            for name, array in zip(_names(weight_name), arrays, strict=True):
+                editor.constant(name, array)
+        # Inputs after a ReLU have a large mean, so rounding the weights shifts each output. The bias shifts it back.
+        bias = (weight - codes * steps[:, None, None, None]).sum(axis=(2, 3)) @ self.ranges[source].mean
+        bias += sum(map(editor.value, bias_name))
+        counts = np.clip(np.rint(bias / (steps * np.float64(self.steps[source]))), -(2**30), 2**30)
+        return [*_names(weight_name), editor.constant(f"{result}/bias", counts.astype(np.int32))]
 
 
 def _names(tensor: str) -> list[str]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from virreq_export.cpu_variant import int8_transformer
 from virreq_export.gpu_variant import fp16
-from virreq_export.int8_convolutions import int8_convolutions
+from virreq_export.int8_convolutions import int8_convolutions, int8_network
 from virreq_export.layers import attend, gelu
 from virreq_export.network_graphs import as_batch, image_graph, query_graph, unit_vectors
 from virreq_export.photos import parity_photos
@@ -73,6 +73,11 @@ def _stage(stage: Any, maps: Tensor) -> Tensor:
     return to_maps(stage.layer_norm(x))
 
 
+def _is_head(weight: str) -> bool:
+    """The decoder's 1x1 convolutions stay in float, where ONNX Runtime upsamples their results fastest."""
+    return weight.startswith("decoder.output.")
+
+
 def settings(network: SegFormer) -> family.Settings:
     return family.Settings(stride=network.config.stride, sizing=network.config.sizing, windows=network.config.windows)
 
@@ -82,10 +87,8 @@ def graphs(network: SegFormer, calibration: Sequence[Photo], int8: bool = True) 
 
     def quantise(model: onnx.ModelProto, samples: Sequence[Sample]) -> onnx.ModelProto:
         if is_mit:
-            model = int8_transformer(model, samples)
-        # The decoder's 1x1 convolutions stay in float, where ONNX Runtime upsamples their results fastest.
-        chosen = ("decoder.output.",) if is_mit else ("decoder.output.", "encoder.")
-        return int8_convolutions(model, samples, lambda name: name.startswith(chosen))
+            return int8_convolutions(int8_transformer(model, samples), samples, _is_head)
+        return int8_network(model, samples, _is_head, lambda name: name.startswith("encoder."))
 
     samples, tuning = (
         [next(iter(settings(network).inputs(photo).values())) for photo in photos]
