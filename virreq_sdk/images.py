@@ -96,7 +96,7 @@ class Photo:
         pixels = cv2.resize(pixels, shrunk, interpolation=cv2.INTER_AREA)
         if shrunk != size:
             pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_CUBIC)
-        return pixels
+        return np.asarray(pixels, np.uint8)
 
 
 ImageSource = PathLike | bytes | bytearray | memoryview | Image.Image | Array | Photo

@@ -145,6 +145,7 @@ def _check_extent(text: str) -> None:
         count += extents.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         # A label takes up to three events, and a level up to two collections.
         if count > 3 * MAX_ENTRIES or len(opened) > 2 * MAX_DEPTH + 2:
+            assert event.start_mark
             raise InputError(f"line {event.start_mark.line + 1}: {TOO_BIG}")
 
 

@@ -74,7 +74,8 @@ def _blend(maps: Floats, taps: list[Ints | Floats], axis: int) -> Floats:
     after -= before
     after *= taps[2] if axis == 2 else taps[2][:, None]
     after += before
-    return after
+    blended: Floats = after
+    return blended
 
 
 def _contenders(maps: Floats, winners: Ints) -> Ints:

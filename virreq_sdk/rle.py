@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from pycocotools import mask as coco
 
-from virreq_sdk.arrays import Ints
+from virreq_sdk.arrays import Array, Ints
 from virreq_sdk.errors import InputError
 from virreq_sdk.geometry import NO_BOX, Box, Size, checked_size
 from virreq_sdk.masks import EMPTY, Mask
@@ -47,7 +47,8 @@ def decode(counts: Counts, size: Size) -> Mask:
     flips = (columns - box.x0) * box.height + rows - box.y0 + np.array([0, 1])
     lengths = np.diff(flips.ravel(), prepend=0, append=box.area)
     by_column = np.repeat((np.arange(len(lengths)) % 2).astype(np.uint8), lengths).reshape(box.size)
-    return Mask(box, int(lengths[1::2].sum()), np.packbits(cv2.transpose(by_column), axis=1))
+    by_row: Array = cv2.transpose(by_column)
+    return Mask(box, int(lengths[1::2].sum()), np.packbits(by_row, axis=1))
 
 
 def bounds(counts: Counts, size: Size) -> Box:

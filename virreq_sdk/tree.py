@@ -160,7 +160,7 @@ class Node:
         # RETR_EXTERNAL would lose an island inside a hole.
         outlines, links = cv2.findContours(pixels, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE, offset=self.box[:2])
         parents = links[0, :, 3]
-        return [outlines[index].reshape(-1, 2).astype(np.int32) for index in np.flatnonzero(parents < 0)]
+        return [outlines[index].reshape(-1, 2).astype(np.int32) for index in np.flatnonzero(parents < 0).tolist()]
 
     def crop(self) -> Image.Image:
         """The image inside the box, transparent outside the mask. Without the image, the mask in grey."""

@@ -1,5 +1,6 @@
 """Options that several subcommands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,6 +16,13 @@ ThingsOption = Annotated[
     str | None, typer.Option("--things", help='Countable labels: "car\\[wheel\\[rim], door], dog".')
 ]
 StuffOption = Annotated[str | None, typer.Option("--stuff", help='Labels that are not counted: "road, sky".')]
+ThreadsOption = Annotated[int | None, typer.Option("--threads", min=1, help="CPU threads. Default: one for each core.")]
+PictureOption = Annotated[bool, typer.Option("--picture/--no-picture", help="Write a picture beside each tree.")]
+
+# For one request on an image or a saved tree
+SourceArgument = Annotated[Path, typer.Argument(metavar="SOURCE", help="An image, or a saved tree (.json).")]
+ImageOption = Annotated[Path | None, typer.Option("--image", help="A saved tree's image, if not in the tree's folder.")]
+SaveOption = Annotated[Path | None, typer.Option("--out", help="Save the tree in this folder, or as this .json file.")]
 
 
 def chosen_knowledge(knowledge: str | None, things: str | None, stuff: str | None) -> Knowledge:

@@ -110,7 +110,9 @@ def save(scene: Scene, path: PathLike) -> None:
         raise InputError(f"{path} is the scene's own image: save the tree under another name")
     text = json.dumps(data)
     # What is written must open again.
-    _check_boxes(sum(each.shape.box.area for node in scene.walk() for each in (*node.children, *node.removed)))
+    nodes = list(scene.walk())
+    masks = [node.shape for node in nodes[1:]] + [removed.shape for node in nodes for removed in node.removed]
+    _check_boxes(sum(mask.box.area for mask in masks))
     if len(text) > MAX_FILE_BYTES:
         raise InputError(f"a saved tree has at most {MAX_FILE_BYTES:,} bytes: remove some nodes")
     write_file(path, text.encode())

@@ -1,0 +1,3 @@
+from virreq_sdk.cli import main
+
+main()
