@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 
@@ -9,15 +10,19 @@ from virreq_sdk.backends.base import Backend, Graph, Tensor
 from virreq_sdk.bundle import Bundle
 
 
+def session_options(threads: int | None) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or 0
+    options.log_severity_level = 3
+    # Each graph has its own threads. Left spinning after a run, they would slow the next graph down.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.enable_mem_pattern = False  # it keeps a plan for every input shape, and sizes vary with the image
+    return options
+
+
 class CpuGraph:
     def __init__(self, model: Path | bytes, threads: int | None = None) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or 0
-        options.log_severity_level = 3
-        # Each graph has its own threads. Left spinning after a run, they would slow the next graph down.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.enable_mem_pattern = False  # it keeps a plan for every input shape, and sizes vary with the image
-        self.session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self.session = onnxruntime.InferenceSession(model, session_options(threads), providers=["CPUExecutionProvider"])
         self.outputs = [output.name for output in self.session.get_outputs()]
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
