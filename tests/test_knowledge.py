@@ -63,6 +63,8 @@ def test_every_form_gives_the_same(things):
         TEXT.encode("utf-16"),
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", " \t\n\t\n"),
+        TEXT.replace("\n", "\r"),
+        TEXT.replace("  ", "\xa0\xa0").replace(": ", ":\xa0"),
         "# Streets\n---\n" + TEXT.rstrip(),
         "things: car[wheel[rim], door*,\n  window], sofa|couch\nstuff: road, café,\n",
         "things:\n- car: [wheel: [rim], door*, window,]\n- sofa|couch:\nstuff:\n- road,\n-\n- café\n",
@@ -70,7 +72,7 @@ def test_every_form_gives_the_same(things):
         json.dumps(yaml.safe_load(TEXT), indent="\t"),
         json.dumps(yaml.safe_load(TEXT), separators=(",", ":")),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_files_as_editors_save_them(load, content):
     assert load(content).concepts == STREET
@@ -137,6 +139,7 @@ def test_a_mistake_is_reported_with_its_file_and_line(load, content, message):
         ([3], "a label is text"),
         ({"car": 4}, "expected a list"),
         (["x" * 201], "longer than 200"),
+        ("a|" * 101 + "a", "100 synonyms"),
         (["a\tb"], "control character"),
     ],
 )

@@ -1,6 +1,7 @@
 """Writing files so that a kill or a full disk leaves the old ones whole, and reading names from strangers."""
 
 import hashlib
+import io
 import json
 import os
 import shutil
@@ -29,12 +30,12 @@ def existing_file(path: PathLike) -> Path:
 
 
 def read_text(path: PathLike, max_bytes: int) -> str:
-    """A user's text file: UTF-8, or UTF-16 as Windows saves it, with or without a byte-order mark."""
+    """A user's text file: UTF-8, or UTF-16 as Windows saves it, with any line ends and byte-order mark."""
     if existing_file(path).stat().st_size > max_bytes:
         raise InputError(f"{path} is too large: such a file has at most {max_bytes:,} bytes")
     data = Path(path).read_bytes()
     try:
-        return data.decode(json.detect_encoding(data))
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}: line {line} is not UTF-8 text: save the file as UTF-8") from None

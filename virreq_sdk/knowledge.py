@@ -75,7 +75,11 @@ class Knowledge:
             raise MissingFileError(f"{path} is neither a file nor a preset ({', '.join(PRESETS)})") from None
         try:
             sections = parse_sections(text)
-            if (version := sections.pop("format_version", "1")) != str(FORMAT_VERSION):
+            if (version := sections.pop("format_version", None)) not in (
+                None,
+                str(FORMAT_VERSION),
+                f"{FORMAT_VERSION}.0",
+            ):
                 raise InputError(f"its format version is {version!r:.20}, not {FORMAT_VERSION}: upgrade virreq")
             if unknown := [key for key in sections if key not in ("things", "stuff")]:
                 raise InputError(f"{unknown[0].place}unknown key {unknown[0]!r:.60}: the keys are 'things' and 'stuff'")

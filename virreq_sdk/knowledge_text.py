@@ -18,6 +18,7 @@ TOO_BIG = f"a knowledge base has at most {MAX_DEPTH} levels and {MAX_ENTRIES} la
 ESCAPE = r"\\[\[\],|*\\]"  # a backslash makes a mark part of the name
 TOKEN = re.compile(rf"[\[\],\n]|(?=\S)(?:{ESCAPE}|[^\[\],\n])+")
 SURROGATE_PAIR = re.compile(r"\\\\|(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})", re.IGNORECASE)
+PASTED_SPACE = re.compile("^[ \xa0]+|(?<=[:-])\xa0", re.MULTILINE)  # web pages indent with no-break spaces
 
 
 class Located(str):
@@ -105,6 +106,7 @@ def parse_sections(text: str) -> dict[Any, Any]:
     """The top-level mapping of YAML or JSON. Every scalar stays text, so `no` and `3` are labels like any other."""
     # JSON is YAML, but for escaping a character beyond U+FFFF as two halves, and for tabs outside its braces.
     text = SURROGATE_PAIR.sub(lambda match: json.loads(f'"{match[1]}"') if match[1] else match[0], text)
+    text = PASTED_SPACE.sub(lambda match: " " * len(match[0]), text)
     lines = [line.rstrip(" \t") for line in re.split("\r\n|[\n\r\x85\u2028\u2029]", text)]
     text = "\n".join(lines)
     try:

@@ -8,6 +8,7 @@ from virreq_sdk.errors import InputError
 
 MAX_LABELS = 5000
 MAX_LABEL_LENGTH = 200
+MAX_SYNONYMS = 100
 INVISIBLE = "\ufeff\u200b"  # a byte-order mark and a zero-width space, which come along with pasted text
 
 LabelPath = tuple[str, ...]  # from the scene down; an instance and its own region count once
@@ -21,7 +22,7 @@ def checked_name(text: object) -> str:
         raise InputError("a label is empty")
     if len(name) > MAX_LABEL_LENGTH:
         raise InputError(f"the label {name[:30]!r}... is longer than {MAX_LABEL_LENGTH} characters")
-    if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
+    if any(unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp") for character in name):
         raise InputError(f"the label {name!r} holds a control character or broken Unicode")
     return name
 
@@ -42,6 +43,8 @@ class Label:
         synonyms = [self.synonyms] if isinstance(self.synonyms, str) else self.synonyms
         object.__setattr__(self, "name", checked_name(self.name))
         object.__setattr__(self, "synonyms", tuple(map(checked_name, synonyms)))
+        if len(self.synonyms) > MAX_SYNONYMS:
+            raise InputError(f"the label {self.name!r} has more than {MAX_SYNONYMS} synonyms")
 
     @classmethod
     def of(cls, label: "str | Label") -> "Label":
