@@ -10,6 +10,8 @@ from pathlib import Path, PurePosixPath
 from virreq_sdk.errors import InputError
 from virreq_sdk.images import SUFFIXES
 
+LABEL_SUFFIXES = (".png", ".tif", ".tiff")
+_LABEL_FOLDER = re.compile(r"(?<![a-z])(ann|annotations?|labels?|masks?|segmentationclass)(?![a-z])")
 _SPLIT = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|(val)(?:id|idation)?|(test)(?:ing)?|(teach))(?![a-z])")
 
 
@@ -76,16 +78,16 @@ class Folder:
         """The image with an annotation's stem."""
         stem = stem or annotation.stem
         found = [path for path in self._by_stem.get(stem, []) if path != annotation]
-        found = [path for path in found if not self.holds_masks(path)] or found
         return self._nearest(found, annotation, PurePosixPath(stem)) or self.image_root / f"{stem}.jpg"
 
-    def holds_masks(self, path: Path) -> bool:
-        """Whether the file lies in a folder with a name that datasets give to their label images."""
+    def is_label_image(self, path: Path) -> bool:
+        """Whether a PNG or TIFF lies in a folder with a name that datasets give to their masks."""
         folders = os.path.relpath(path.parent, self.image_root).lower()
-        return bool(re.search(r"(^|[\\/_])(ann(otations?|_dir)?|labels?|masks?|segmentationclass)($|[\\/_])", folders))
+        return path.suffix.lower() in LABEL_SUFFIXES and bool(_LABEL_FOLDER.search(folders))
 
     def _nearest(self, found: list[Path], annotation: Path, stored: PurePosixPath) -> Path | None:
         """Among namesakes, the one whose folders agree best with the stored name and the annotation's place."""
+        found = [path for path in found if path.parent == annotation.parent or not self.is_label_image(path)]
         if len(found) < 2:
             return next(iter(found), None)
         words = {*annotation.parts, *stored.parts, *annotation.stem.split("_")}

@@ -19,7 +19,7 @@ def read_ids(path: Path, size: Size | None = None, packed: bool = False) -> Ints
             raise InputError(f"it is {image.width}x{image.height}, but its image is {size[0]}x{size[1]}")
         pixels: Array = np.asarray(image.convert("RGBX") if packed else image)
         if packed:
-            return pixels.view("<u4")[..., 0] & 0xFFFFFF
+            pixels = pixels.view("<u4")[..., 0] & 0xFFFFFF
         if pixels.ndim == 3:
             if pixels.shape[2] > 2 and (pixels[..., 1:3] != pixels[..., :1]).any():
                 raise InputError("it holds colours, not class ids: save it as a grey or palette image")

@@ -103,7 +103,7 @@ class Ade20k(Dataset):
                 yield (*above, each.names[0]), False
                 yield from parts(each, (*above, each.names[0]))
 
-        found = []
+        found: list[tuple[LabelPath, bool]] = []
         for each in image.under(None):
             if path := next(((name,) for name in each.names if (name,) in known), None):
                 found += [(path, True), *parts(each, path)] if known[path] else [(path, False)]

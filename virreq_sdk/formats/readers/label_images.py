@@ -11,7 +11,7 @@ from virreq_sdk.errors import InputError
 from virreq_sdk.files import read_text
 from virreq_sdk.formats.annotations import BACKGROUND, Annotation
 from virreq_sdk.formats.dataset import Dataset, naming, samples_of
-from virreq_sdk.formats.folder import Folder
+from virreq_sdk.formats.folder import LABEL_SUFFIXES, Folder
 from virreq_sdk.formats.hierarchy import Flat, Hierarchy
 from virreq_sdk.formats.id_maps import masks_of, read_ids, size_of
 from virreq_sdk.formats.readers.ade20k_classes import SCENE_CLASSES
@@ -141,9 +141,9 @@ class Pairs(Dataset):
 
 def _label_images(folder: Folder) -> list[Path]:
     """Those in a folder such as `annotations` or `masks`, or else those that lie beside a JPEG of their name."""
-    files = folder.ending(".png", ".tif", ".tiff")
+    files = folder.ending(*LABEL_SUFFIXES)
     photos = {path.with_suffix("") for path in folder.ending(".jpg", ".jpeg")}
-    apart = [path for path in files if folder.holds_masks(path)]
+    apart = [path for path in files if folder.is_label_image(path)]
     return folder.of_split(apart or (files if any(path.with_suffix("") in photos for path in files) else []))
 
 
