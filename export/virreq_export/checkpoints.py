@@ -16,8 +16,8 @@ from virreq_training.text import CLIP_ARCHITECTURE, TEMPLATES
 
 
 def checkpoint_source(checkpoint: Checkpoint, calibration: Sequence[Photo] = (), int8: bool = True) -> FamilySource:
-    """`calibration` should be a few photographs like those that the bundle will see: they set int8's ranges."""
-    network, photos = checkpoint.network, calibration or calibration_photos()
+    """`calibration` should be a few photographs like those that the bundle will see: they widen int8's ranges."""
+    network, photos = checkpoint.network, [*calibration_photos(), *calibration]
     settings: BaseModel
     if isinstance(network, SegFormer):
         settings, graphs = segformer_graphs.settings(network), segformer_graphs.graphs(network, photos, int8)
