@@ -65,6 +65,10 @@ def outline(node):
     return node.label, node.kind, node.box, node.shape.bits.tobytes(), sorted(map(outline, node.children))
 
 
+def by_name(dataset, view=outline):
+    return {sample.name: view(dataset[index]) for index, sample in enumerate(dataset.samples)}
+
+
 def save_photo(path, size=SIZE, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(noise(*size)).save(path, **options)

@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given
 from pycocotools.coco import COCO
 
-from tests.labelled import SIZE, STREET, box, outline, random_tree, save_photo, save_trees, stuff, thing, tree
+from tests.labelled import SIZE, STREET, box, by_name, outline, random_tree, save_photo, save_trees, stuff, thing, tree
 from tests.shapes import bitmaps, disc
 from virreq_sdk import InputError, Knowledge
 from virreq_sdk.cli import run
@@ -33,10 +33,6 @@ def awkward():
 def source(tmp_path_factory):
     scenes = [*(random_tree(seed, exhaustive=seed % 2 == 0) for seed in range(14)), awkward(), tree()]
     return open_dataset(save_trees(tmp_path_factory.mktemp("trees"), scenes))
-
-
-def by_name(dataset, view=outline):
-    return {sample.name: view(dataset[index]) for index, sample in enumerate(dataset.samples)}
 
 
 def edit(path, change):

@@ -48,6 +48,8 @@ class LabelImages(Dataset):
         assert path
         with naming(path):
             lines = [line.strip() for line in read_text(path, MAX_FILE_BYTES).splitlines() if line.strip()]
+            if not lines:
+                raise InputError("it is empty: name one class on each line")
             numbered = [match for line in lines if (match := re.fullmatch(r"(\d+)(?:\s*[:,;]\s*|\s+)(.+)", line))]
             if len(numbered) < len(lines):
                 return dict(enumerate(map(checked_name, lines)))
