@@ -1,7 +1,10 @@
 """Does the slow first steps before a camera loop starts, so that no frame has to."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from operator import index
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,9 +14,11 @@ from virreq_sdk.geometry import Size
 from virreq_sdk.knowledge import Concept, Knowledge
 from virreq_sdk.masks import Mask
 from virreq_sdk.parsing import STRIDE
-from virreq_sdk.recognizer import Recognizer
 from virreq_sdk.responder import ModelResponder
 from virreq_sdk.tree import Node
+
+if TYPE_CHECKING:
+    from virreq_sdk.recognizer import Recognizer
 
 
 def warmup(recognizer: Recognizer, size: Size, knowledge: Knowledge | PathLike) -> None:

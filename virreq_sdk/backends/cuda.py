@@ -1,6 +1,8 @@
 """ONNX Runtime's CUDA provider. Outputs stay on the GPU, and go into the next graph or a kernel by address."""
 
+import sys
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,8 @@ def open_provider(index: int = 0) -> Gpu:
 
     if PROVIDER not in onnxruntime.get_available_providers():
         raise DeviceError("this onnxruntime is built without CUDA: uninstall it, then add virreq's 'gpu' extra")
-    onnxruntime.preload_dlls()  # CUDA's and cuDNN's libraries from their wheels
+    with redirect_stdout(sys.stderr):  # it prints its remarks
+        onnxruntime.preload_dlls()  # CUDA's and cuDNN's libraries from their wheels
     trial = CudaGraph(Path(onnxruntime.datasets.get_example("sigmoid.onnx")), gpu, threads=1)
     trial({each.name: np.zeros(each.shape, np.float32) for each in trial.session.get_inputs()})
     return gpu

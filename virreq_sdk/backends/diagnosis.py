@@ -19,8 +19,10 @@ def device_report() -> dict[str, str]:
 
 def require_onnxruntime(extra: str = "cpu") -> None:
     require("onnxruntime", extra=extra)
-    import onnxruntime
-
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise DeviceError(f"onnxruntime does not load ({error}): {_reinstall(extra)}") from None
     if not hasattr(onnxruntime, "InferenceSession"):
         raise DeviceError(f"onnxruntime is damaged, as removing one of its two wheels leaves it: {_reinstall(extra)}")
 

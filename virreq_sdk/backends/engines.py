@@ -4,7 +4,6 @@ import importlib
 import logging
 import weakref
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from virreq_sdk.errors import DeviceError
 OLDEST = (10, 1)  # the first with `set_device_memory`
 
 log = logging.getLogger("virreq.tensorrt")
+_loggers: dict[Any, Any] = {}  # by module
 
 
 def open_tensorrt(index: int = 0) -> tuple[Any, Gpu]:
@@ -37,9 +37,10 @@ def open_tensorrt(index: int = 0) -> tuple[Any, Gpu]:
     return trt, gpu
 
 
-@cache
 def logger(trt: Any) -> Any:
     """TensorRT keeps the first logger that it is given for the whole process, so there is one, and it stays alive."""
+    if trt in _loggers:
+        return _loggers[trt]
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -51,7 +52,7 @@ def logger(trt: Any) -> Any:
                 self.first_error = self.first_error or message
             log.debug("%s", message)
 
-    return Logger()
+    return _loggers.setdefault(trt, Logger())
 
 
 def failure(trt: Any, what: str, remedy: str = "use device='cuda', or another version of TensorRT") -> DeviceError:

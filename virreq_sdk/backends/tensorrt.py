@@ -100,7 +100,7 @@ def sample(shape: tuple[int, ...], dtype: np.dtype[np.generic], shade: int | Non
         return random.integers(256, size=shape, dtype=np.uint8) if shade is None else np.full(shape, shade, dtype)
     if dtype.kind != "f":
         return random.integers(2, size=shape).astype(dtype)
-    return (random.standard_normal(shape, np.float32) / max(shape[-1:], default=1) ** 0.5).astype(dtype)
+    return np.asarray(random.standard_normal(shape, np.float32) / max(shape[-1:], default=1) ** 0.5, dtype)
 
 
 def _digest(value: object) -> str:

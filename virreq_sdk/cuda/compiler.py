@@ -1,6 +1,7 @@
 """The kernels' source, compiled by NVRTC and cached."""
 
 import hashlib
+import importlib
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -96,12 +97,11 @@ def _compile(program: str, options: list[bytes], architecture: str) -> bytes:
 
 def _nvrtc(function: str, *arguments: object) -> list[Any]:
     try:
-        from cuda.bindings import nvrtc
-
+        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         status, *results = getattr(nvrtc, f"nvrtc{function}")(*arguments)
     except (ImportError, RuntimeError) as error:  # the latter if the bindings do not find the library
         cause = str(error).partition("\n")[0]
         raise DeviceError(f"NVRTC does not load ({cause}): add virreq's 'gpu' extra") from error
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise DeviceError(f"nvrtc{function} failed with {status.name}: reinstall virreq's 'gpu' extra")
-    return results
+    return list(results)

@@ -6,7 +6,7 @@ constexpr int THIRD_WEIGHTS = SECOND_WEIGHTS + MASK_CHANNELS * MASK_CHANNELS;
 constexpr int BIASES = THIRD_WEIGHTS + MASK_CHANNELS;
 constexpr int CONTROLLER = BIASES + 2 * MASK_CHANNELS + 1;
 
-template <int IN, int OUT, bool RELU>
+template <bool RELU, int IN, int OUT>
 __device__ inline void layer(const float (&in)[IN], const float* weights, const float* biases, float (&out)[OUT]) {
 #pragma unroll
   for (int o = 0; o < OUT; o++) {
@@ -46,9 +46,9 @@ draw_masks(const Pick* __restrict__ picks, const float* __restrict__ controllers
   __syncthreads();
 
   float first[MASK_CHANNELS], second[MASK_CHANNELS], logit[1];
-  layer<INPUTS, MASK_CHANNELS, true>(inputs, controller, controller + BIASES, first);
-  layer<MASK_CHANNELS, MASK_CHANNELS, true>(first, controller + SECOND_WEIGHTS, controller + BIASES + MASK_CHANNELS, second);
-  layer<MASK_CHANNELS, 1, false>(second, controller + THIRD_WEIGHTS, controller + CONTROLLER - 1, logit);
+  layer<true>(inputs, controller, controller + BIASES, first);
+  layer<true>(first, controller + SECOND_WEIGHTS, controller + BIASES + MASK_CHANNELS, second);
+  layer<false>(second, controller + THIRD_WEIGHTS, controller + CONTROLLER - 1, logit);
   logits[warp_index()][lane_index()] = logit[0];
   if (!__syncthreads_or(logit[0] > 0)) return;  // most tiles are far from the instance
 

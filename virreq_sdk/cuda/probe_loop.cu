@@ -114,7 +114,8 @@ rank_candidates(const unsigned long long* __restrict__ keys, const unsigned* __r
 }
 
 __device__ inline bool can_coexist(const Candidate& a, const Candidate& b) {
-  const float common = fmaxf(fminf(a.x1, b.x1) - fmaxf(a.x0, b.x0), 0) * fmaxf(fminf(a.y1, b.y1) - fmaxf(a.y0, b.y0), 0);
+  const float width = fmaxf(fminf(a.x1, b.x1) - fmaxf(a.x0, b.x0), 0);
+  const float common = width * fmaxf(fminf(a.y1, b.y1) - fmaxf(a.y0, b.y0), 0);
   const float areas = (a.x1 - a.x0) * (a.y1 - a.y0) + (b.x1 - b.x0) * (b.y1 - b.y0);
   return a.pick.query != b.pick.query || common <= NMS_IOU * (areas - common);
 }
@@ -153,7 +154,9 @@ suppress(const Candidate* __restrict__ ranked, const unsigned* __restrict__ tall
     const Candidate best = ranked[rank];
     if (thread == 0) kept[round] = best.pick;
 #pragma unroll
-    for (int k = 0; k < SHARE; k++) alive[k] = alive[k] && k * NMS_THREADS + thread != rank && can_coexist(own[k], best);
+    for (int k = 0; k < SHARE; k++) {
+      alive[k] = alive[k] && k * NMS_THREADS + thread != rank && can_coexist(own[k], best);
+    }
   }
   for (int place = round + thread; place < MAX_INSTANCES; place += NMS_THREADS) kept[place] = {-1, 0, 0};
 }

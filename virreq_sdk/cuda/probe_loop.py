@@ -143,7 +143,7 @@ def _picks(table: Array) -> Picks:
 
 # A kernel that reads out of bounds breaks the context for every library in the process, so nothing goes unchecked.
 def _checked(tensor: DeviceTensor, *shape: int) -> DeviceTensor:
-    if (tensor.shape, tensor.dtype) != (shape, np.float32):
+    if tensor.shape != shape or tensor.dtype != np.float32:
         raise InputError(f"the probe loop expected float32 of shape {shape}, not {tensor.dtype} of {tensor.shape}")
     return tensor
 
