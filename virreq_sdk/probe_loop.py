@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from virreq_sdk.arrays import Bools, Floats, Ints
+from virreq_sdk.arrays import Floats, Ints
 from virreq_sdk.geometry import Size
 from virreq_sdk.masks import EMPTY, Mask
 from virreq_sdk.sizing import SIDE_MULTIPLE
@@ -171,8 +171,8 @@ class NumpyProbeLoop:
         positive = logits > 0
         if not positive.any():
             return EMPTY
-        x0, (left, right, across) = _beside(positive.any(axis=0), self._x_taps)
-        y0, (above, below, down) = _beside(positive.any(axis=1), self._y_taps)
+        x0, (left, right, across) = _beside(np.flatnonzero(positive.any(axis=0)), self._x_taps)
+        y0, (above, below, down) = _beside(np.flatnonzero(positive.any(axis=1)), self._y_taps)
         if not (len(across) and len(down)):  # the cells lie in the padding, or between the pixels of a tiny image
             return EMPTY
         band = logits[above[0] : below[-1] + 1]
@@ -209,15 +209,15 @@ def grid_points(region: Mask, stride: int) -> Ints:
     return np.stack([x[columns] + box.x0, y[rows] + box.y0], axis=1)
 
 
-def _beside(positive: Bools, taps: Taps) -> tuple[int, Taps]:
-    """The first pixel and the taps of the span that reads any positive cell."""
-    cells = np.flatnonzero(positive)
+def _beside(cells: Ints, taps: Taps) -> tuple[int, Taps]:
+    """The first pixel and the taps of the span that reads from the first of these cells to the last."""
     span = slice(int(np.searchsorted(taps[1], cells[0])), int(np.searchsorted(taps[0], cells[-1], side="right")))
     return span.start, (taps[0][span], taps[1][span], taps[2][span])
 
 
 def _sigmoid(logits: Floats) -> Floats:
-    return 1 / (1 + np.exp(-np.maximum(logits, -80)))  # float32 overflows at exp(89)
+    odds_against: Floats = np.exp(-np.maximum(logits, -80))  # float32 overflows at exp(89)
+    return 1 / (1 + odds_against)
 
 
 def _suppress(boxes: Floats, groups: Ints) -> list[int]:

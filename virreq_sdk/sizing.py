@@ -14,8 +14,8 @@ class Sizing(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    short_side: int = Field(1024, ge=MIN_SIDE, le=MAX_SIDE)
-    long_side: int = Field(2048, ge=MIN_SIDE, le=MAX_SIDE)
+    short_side: int = Field(default=1024, ge=MIN_SIDE, le=MAX_SIDE)
+    long_side: int = Field(default=2048, ge=MIN_SIDE, le=MAX_SIDE)
     enlarge: bool = False  # whether a smaller image grows to the bounds too
 
     def scaled(self, size: Size) -> Size:

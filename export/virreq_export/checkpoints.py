@@ -29,6 +29,7 @@ def checkpoint_source(checkpoint: Checkpoint, calibration: Sequence[Photo] = (),
     entry = FamilyEntry(
         family=network.config.family,
         settings=settings.model_dump(mode="json"),
+        capabilities=["regions"] if isinstance(network, SegFormer) else ["instances", "refine", "probe loop"],
         text_encoder=text.name,
         weights=list(checkpoint.weights),
         trained=checkpoint.trained,

@@ -1,15 +1,16 @@
 """The values that a graph's tensors take on calibration inputs."""
 
 from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper
 
 from virreq_export.sources import Sample
 from virreq_sdk.arrays import Floats
-from virreq_sdk.backends.cpu import CpuGraph
 
 REDUCTIONS = ("ReduceMin", "ReduceMax", "ReduceMean")
 
@@ -33,15 +34,30 @@ def value_ranges(
         return {}
     probed = onnx.ModelProto()
     probed.CopyFrom(model)
-    del probed.graph.output[:]
-    if axes:
-        probed.graph.node.append(helper.make_node("Constant", [], ["range/axes"], value_ints=axes))
-    for name in wanted:
-        for reduction in REDUCTIONS:
+    graph = probed.graph
+    del graph.output[:], graph.node[:]
+
+    def measure(tensors: Iterable[str]) -> None:
+        for name, reduction in product(filter(wanted.__contains__, tensors), REDUCTIONS):
             inputs = [name, "range/axes"] if axes else [name]
-            probed.graph.node.append(helper.make_node(reduction, inputs, [f"{name}/{reduction}"], keepdims=0))
-            probed.graph.output.append(helper.make_empty_tensor_value_info(f"{name}/{reduction}"))
-    runs = list(map(CpuGraph(probed.SerializeToString()), calibration))
+            graph.node.append(helper.make_node(reduction, inputs, [f"{name}/{reduction}"], keepdims=0))
+            graph.output.append(helper.make_empty_tensor_value_info(f"{name}/{reduction}"))
+
+    if axes:
+        graph.node.append(helper.make_node("Constant", [], ["range/axes"], value_ints=axes))
+    measure(each.name for each in graph.input)
+    for node in model.graph.node:
+        graph.node.append(node)
+        measure(node.output)
+
+    # Nodes run in the order written, so a tensor is measured and freed at once. Otherwise all are held to the end.
+    options = onnxruntime.SessionOptions()
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(probed.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    outputs = [output.name for output in graph.output]
+    runs = [dict(zip(outputs, session.run(outputs, sample), strict=True)) for sample in calibration]
 
     def range_of(name: str) -> Range:
         lows, highs, means = (np.array([run[f"{name}/{reduction}"] for run in runs]) for reduction in REDUCTIONS)

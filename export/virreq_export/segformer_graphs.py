@@ -58,7 +58,7 @@ def _stage(stage: Any, maps: Tensor) -> Tensor:
         return maps.permute(0, 2, 3, 1).flatten(1, 2)
 
     def to_maps(tokens: Tensor) -> Tensor:
-        return tokens.unflatten(1, shape).permute(0, 3, 1, 2)
+        return torch.unflatten(tokens, 1, shape).permute(0, 3, 1, 2)
 
     x = stage.patch_embeddings.layer_norm(to_tokens(maps))
     for block in stage.blocks:
@@ -102,7 +102,7 @@ def graphs(network: SegFormer, calibration: Sequence[Photo], int8: bool = True) 
         samples=samples,
         calibration=tuning,
         sizing=config.sizing,
-        max_side=config.windows and config.windows.side,
+        max_side=config.windows.side if config.windows else None,
         variants={"fp16": fp16, "int8": quantise} if int8 else {"fp16": fp16},
     )
 

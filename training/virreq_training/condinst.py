@@ -26,10 +26,10 @@ class CondInstConfig(BaseModel):
     family: Literal["condinst"] = "condinst"
     encoder: EncoderName = "resnet50"
     stride_first: bool = False  # a ResNet's bottlenecks stride on their first convolution, as AdelaiDet's weights need
-    width: int = Field(256, ge=GROUP_WIDTH, le=4096, multiple_of=GROUP_WIDTH)  # of the FPN and the towers
-    tower_layers: int = Field(4, ge=1, le=16)
-    mask_width: int = Field(128, ge=1, le=4096)
-    mask_layers: int = Field(4, ge=0, le=16)
+    width: int = Field(default=256, ge=GROUP_WIDTH, le=4096, multiple_of=GROUP_WIDTH)  # of the FPN and the towers
+    tower_layers: int = Field(default=4, ge=1, le=16)
+    mask_width: int = Field(default=128, ge=1, le=4096)
+    mask_layers: int = Field(default=4, ge=0, le=16)
     sizing: Sizing = Sizing()
 
 

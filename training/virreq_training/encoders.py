@@ -62,7 +62,7 @@ def conv_norm_relu(inputs: int, outputs: int, kernel: int) -> nn.Sequential:
     return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
-def _mit(name: str) -> nn.Module:
+def _mit(name: str) -> Any:
     from transformers import SegformerConfig, SegformerModel  # takes seconds, which a timm encoder can do without
 
     widths = [32, 64, 160, 256] if name == "mit_b0" else [64, 128, 320, 512]
@@ -73,7 +73,7 @@ def _mit(name: str) -> nn.Module:
     return model
 
 
-def _timm(name: str) -> nn.Module:
+def _timm(name: str) -> Any:
     if not timm.is_model(name):
         raise InputError(f"unknown encoder {name!r}: choose mit_b0 to mit_b5, or a timm model such as resnet18")
     try:

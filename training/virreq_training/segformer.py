@@ -25,10 +25,10 @@ class SegFormerConfig(BaseModel):
 
     family: Literal["segformer"] = "segformer"
     encoder: EncoderName = "mit_b0"
-    decoder_width: int = Field(256, ge=1, le=4096)
-    channels: int = Field(512, ge=1, le=4096)  # of a pixel's feature
+    decoder_width: int = Field(default=256, ge=1, le=4096)
+    channels: int = Field(default=512, ge=1, le=4096)  # of a pixel's feature
     stride: Literal[4, 8, 16] = 4  # of the feature map
-    text_layers: int = Field(4, ge=1, le=16)
+    text_layers: int = Field(default=4, ge=1, le=16)
     sizing: Sizing = Sizing()
     windows: Windows | None = Windows()
 

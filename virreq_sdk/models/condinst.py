@@ -115,7 +115,8 @@ def _grid(region: Mask, stride: int) -> Ints:
     points = grid_points(region, stride)
     if len(points) or not region:
         return points
-    return np.array([deepest_point(region.pixels())[0]]) + region.box[:2]
+    (x, y), _ = deepest_point(region.pixels())
+    return np.array([(region.box.x0 + x, region.box.y0 + y)])
 
 
 def _spread(box: Box | None) -> list[Point]:

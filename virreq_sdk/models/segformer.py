@@ -28,8 +28,8 @@ class Windows(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    side: int = Field(1024, ge=MIN_SIDE, multiple_of=SIDE_MULTIPLE)
-    step: int = Field(768, ge=SIDE_MULTIPLE, multiple_of=SIDE_MULTIPLE)
+    side: int = Field(default=1024, ge=MIN_SIDE, multiple_of=SIDE_MULTIPLE)
+    step: int = Field(default=768, ge=SIDE_MULTIPLE, multiple_of=SIDE_MULTIPLE)
 
     @model_validator(mode="after")
     def _leave_no_gaps(self) -> "Windows":
