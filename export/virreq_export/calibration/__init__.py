@@ -1,0 +1,1 @@
+"""Fits the default families' constants. They weigh cues, not words, so they hold for any vocabulary."""

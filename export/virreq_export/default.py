@@ -1,0 +1,162 @@
+"""The default bundle's two families, from public weights."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from virreq_export import sam2_graphs, vocabulary
+from virreq_export.clip import clip_weights, load_clip, text_source
+from virreq_export.clip_dino_graphs import CLIP_STATS, ClipDinoImage, mix
+from virreq_export.cpu_variant import int8_transformer
+from virreq_export.gpu_variant import fp16
+from virreq_export.layers import IMAGENET_STATS, Normalise
+from virreq_export.photos import calibration_photos, parity_photos
+from virreq_export.sources import FamilySource, GraphSource, Sample, fixed
+from virreq_export.weights import pretrained
+from virreq_sdk.bundle import FamilyEntry, ShapeRange, Weights
+from virreq_sdk.geometry import Size
+from virreq_sdk.images import Photo
+from virreq_sdk.models import clip_dino, sam2
+from virreq_sdk.models.clip_dino import CLIP_PATCH, DINO_PATCH, FINER, MAX_PATCHES, MIN_PATCHES
+
+CLIP, DINO, SAM = "ViT-B-16", "facebook/dinov2-small", "facebook/sam2.1-hiera-tiny"
+CONSTANTS = (
+    Path(__file__).with_name("calibration") / "constants.json"
+)  # written by `python -m virreq_export.calibration`
+
+
+def type1_settings(constants: dict[str, Any]) -> clip_dino.Settings:
+    return clip_dino.Settings(
+        scene=clip_dino.Level(
+            tokens=600, backgrounds=vocabulary.BACKGROUNDS, rivals=vocabulary.THINGS, **constants["scene"]
+        ),
+        parts=clip_dino.Level(
+            tokens=400, backgrounds=vocabulary.REMAINDERS, rivals=vocabulary.PARTS, **constants["parts"]
+        ),
+        wordings=vocabulary.WORDINGS,
+    )
+
+
+def type1_source() -> FamilySource:
+    visual, dino = load_clip(CLIP).visual, pretrained("Dinov2Model", DINO)
+    settings, text = type1_settings(json.loads(CONSTANTS.read_text())), text_source(CLIP, vocabulary.TEMPLATES)
+
+    def sample(photo: Photo, grid: Size) -> Sample:
+        return {
+            "clip_pixels": photo.resized((grid[0] * CLIP_PATCH, grid[1] * CLIP_PATCH)),
+            "dino_pixels": photo.resized((round(grid[0] * FINER) * DINO_PATCH, round(grid[1] * FINER) * DINO_PATCH)),
+        }
+
+    def shapes(patch: int, finer: float) -> ShapeRange:
+        low, rows, columns, high = (round(side * finer) * patch for side in (MIN_PATCHES, 21, 28, MAX_PATCHES))
+        return ShapeRange(min=(low, low, 3), usual=(rows, columns, 3), max=(high, high, 3))
+
+    graph = GraphSource(
+        name=clip_dino.GRAPH,
+        module=ClipDinoImage(visual, dino),
+        inputs={"clip_pixels": shapes(CLIP_PATCH, 1), "dino_pixels": shapes(DINO_PATCH, FINER)},
+        outputs=["sharp", "smooth", "dino", "whole"],
+        samples=list(map(sample, parity_photos(), [(27, 19), (13, 16)])),
+        variants={"int8": int8_transformer, "fp16": fp16},
+        calibration=[sample(photo, (20, 20)) for photo in calibration_photos()],
+        reference=partial(_stock_type1, visual, dino),
+    )
+    entry = FamilyEntry(
+        family="clip_dino",
+        settings=settings.model_dump(),
+        capabilities=["regions", "open vocabulary"],
+        text_encoder=text.name,
+        weights=[clip_weights(CLIP), Weights(origin=DINO, licence="Apache-2.0")],
+    )
+    return FamilySource(entry, [graph], text, prompts=clip_dino.own_prompts(settings))
+
+
+def type2_source() -> FamilySource:
+    sam, side = pretrained("Sam2Model", SAM), (sam2.SIDE, sam2.SIDE)
+    photo: Sample = {"pixels": parity_photos()[0].resized(side)}
+    with torch.no_grad():
+        tokens = _stock_encoder(sam, torch.tensor(photo["pixels"]))
+    features = {name: each.numpy() for name, each in zip(("fine", "medium", "image"), tokens, strict=True)}
+    encoder = GraphSource(
+        name=sam2.ENCODER,
+        module=sam2_graphs.Encoder(sam),
+        inputs={"pixels": fixed(*side, 3)},
+        outputs=list(features),
+        samples=[photo],
+        variants={"int8": int8_transformer, "fp16": fp16},
+        calibration=[{"pixels": each.resized(side)} for each in calibration_photos()[:2]],
+        reference=partial(_stock_encoder, sam),
+    )
+
+    def sample(*points: tuple[float, float, int]) -> Sample:
+        rows = np.array([*points, (0, 0, sam2.END)], np.float32)
+        return {**features, "points": rows[:, :2].copy(), "kinds": rows[:, 2].astype(np.int32)}
+
+    box = (0.15, 0.1, sam2.TOP_LEFT), (0.9, 0.9, sam2.BOTTOM_RIGHT)
+    decoder = GraphSource(
+        name=sam2.DECODER,
+        module=sam2_graphs.Decoder(sam),
+        inputs={
+            **{name: fixed(*each.shape) for name, each in features.items()},
+            "points": ShapeRange(min=(2, 2), usual=(2, 2), max=(sam2.MAX_POINTS, 2)),
+            "kinds": ShapeRange(min=(2,), usual=(2,), max=(sam2.MAX_POINTS,)),
+        },
+        outputs=["masks", "ious"],
+        samples=[sample((0.5, 0.4, sam2.ON), (0.1, 0.9, sam2.OFF), *box), sample((0.75, 0.7, sam2.ON))],
+        variants={"fp16": fp16},
+        calibration=[sample((0.3, 0.3, sam2.ON))],
+        reference=partial(_stock_decoder, sam),
+    )
+    entry = FamilyEntry(
+        family="sam2",
+        settings=json.loads(CONSTANTS.read_text())["instances"],
+        capabilities=["instances", "refine"],
+        weights=[Weights(origin=SAM, licence="Apache-2.0")],
+    )
+    return FamilySource(entry, [encoder, decoder])
+
+
+# The parity gate's oracles: the same results from the libraries' own forward passes.
+
+
+def _stock_type1(visual: Any, dino: Any, clip_pixels: Tensor, dino_pixels: Tensor) -> list[Tensor]:
+    resize, normalize = nn.functional.interpolate, nn.functional.normalize
+    x = visual.conv1(Normalise(*CLIP_STATS)(clip_pixels))
+    grid, positions = x.shape[2:], visual.positional_embedding
+    x = (x + resize(positions[1:].T.reshape(1, -1, *visual.grid_size), grid, mode="bicubic")).flatten(2).mT
+    x = visual.ln_pre(torch.cat([(visual.class_embedding + positions[0])[None, None], x], 1))
+    *blocks, last = visual.transformer.resblocks
+    x = nn.Sequential(*blocks)(x)
+    values = nn.functional.linear(last.ln_1(x), last.attn.in_proj_weight, last.attn.in_proj_bias).chunk(3, 2)[2]
+    whole, patches = (
+        normalize(visual.ln_post(each) @ visual.proj, dim=-1)
+        for each in (last(x)[0, 0], last.attn.out_proj(values[0, 1:]))
+    )
+    cells = [side // DINO_PATCH for side in dino_pixels.shape[:2]]
+    patches = resize(patches.T.reshape(1, -1, *grid), cells, mode="bilinear")[0].flatten(1).T
+    looks = normalize(dino(Normalise(*IMAGENET_STATS)(dino_pixels)).last_hidden_state[0, 1:], dim=1)
+    return [*mix(patches, looks), looks, whole]
+
+
+def _stock_encoder(sam: Any, pixels: Tensor) -> list[Tensor]:
+    return list(map(sam2_graphs.to_tokens, sam.get_image_embeddings(Normalise(*IMAGENET_STATS)(pixels))))
+
+
+def _stock_decoder(
+    sam: Any, fine: Tensor, medium: Tensor, image: Tensor, points: Tensor, kinds: Tensor
+) -> list[Tensor]:
+    fine, medium, image = map(sam2_graphs.to_maps, (fine, medium, image))
+    pixels, clicks = points[None, None, :-1] * sam2.SIDE - 0.5, int((kinds <= sam2.ON).sum())
+    box = pixels[:, :, clicks:].flatten(2) if clicks < len(kinds) - 1 else None
+    prompts = sam.prompt_encoder(pixels[:, :, :clicks], kinds[None, None, :clicks], box, None)
+    sam.mask_decoder.dynamic_multimask_via_stability = False
+    answers = [
+        sam.mask_decoder(image, sam.get_image_wide_positional_embeddings(), *prompts, several, [fine, medium])[:2]
+        for several in (False, True)
+    ]
+    return [torch.cat(pair, 2)[0, 0] for pair in zip(*answers, strict=True)]

@@ -1,0 +1,174 @@
+"""The default Type-I family: CLIP's patches, mixed by DINOv2's affinities, and judged against rival words."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from virreq_sdk.arrays import Floats
+from virreq_sdk.geometry import Box, Size
+from virreq_sdk.images import Photo
+from virreq_sdk.labels import Label, LabelPath, spoken
+from virreq_sdk.models.base import Question, TypeI
+from virreq_sdk.models.cues import SCALE, Context, Features, Queries
+from virreq_sdk.models.edges import Guide
+from virreq_sdk.models.formula import Formula
+from virreq_sdk.partition import OTHERS, Scores
+from virreq_sdk.texts import unit
+
+GRAPH = "clip_dino.image"
+CLIP_PATCH, DINO_PATCH = 16, 14
+MIN_PATCHES, MAX_PATCHES = 4, 64  # CLIP's, along one side; a longer image is squeezed
+FINER = 1.4  # DINOv2's cells along a side, for each of CLIP's
+GUIDE_PIXELS = 8  # along a cell's side
+MIN_TOKENS, PIXELS_A_TOKEN = 144, 25  # a small window has too little detail to repay all the tokens
+BATCH = 64  # labels judged at once, which bounds memory
+LIMIT = 6  # on logits, so that a sure region does not push its edge into an unsure one
+ANY_PARENT, ANY_PART = "thing", "part"
+
+
+class Level(BaseModel):
+    """How labels are judged in a scene, or inside an object."""
+
+    tokens: int = Field(ge=MIN_TOKENS, le=MAX_PATCHES**2)
+    backgrounds: list[str]
+    rivals: list[str]
+    presence: Formula  # the log-odds that a cell shows a label; it joins the label's region above 0
+    gate: Formula  # above 0 if the label is there at all
+    rank: Formula  # decides among the labels of a request
+
+
+class Settings(BaseModel):
+    scene: Level
+    parts: Level
+    wordings: dict[str, list[str]]  # what to say in place of a word
+
+
+@dataclass
+class Handle:
+    window: Box
+    cells: Size
+    features: Features
+    guide: Guide
+    scene: Context | None = field(default=None, repr=False)
+
+
+class ClipDino(TypeI[Handle]):
+    @cached_property
+    def settings(self) -> Settings:
+        return self.read_settings(Settings)
+
+    def window(self, image: Box, box: Box) -> Box:
+        return box.grown(box.width // 12, box.height // 12) & image
+
+    def encode(self, photo: Photo, window: Box) -> Handle:
+        level = self.settings.scene if window == photo.box else self.settings.parts
+        columns, rows = patch_grid(window.size, min(level.tokens, max(MIN_TOKENS, window.area // PIXELS_A_TOKEN)))
+        cells = round(columns * FINER), round(rows * FINER)
+        # One pass over the photograph, which may be huge; the other two sizes come from the result.
+        dino = Photo(photo.resized((cells[0] * DINO_PATCH, cells[1] * DINO_PATCH), window))
+        clip = dino.resized((columns * CLIP_PATCH, rows * CLIP_PATCH))
+        outputs = self.backend.run(GRAPH, clip_pixels=clip, dino_pixels=dino.pixels)
+        features = Features(**{name: np.asarray(output) for name, output in outputs.items()})
+        return Handle(window, cells, features, Guide(dino.resized((cells[0] * GUIDE_PIXELS, cells[1] * GUIDE_PIXELS))))
+
+    def scores(self, handle: Handle, question: Question) -> Scores:
+        context, level = self.context(handle, question), self.level(question.path)
+        judged = [(cues["presence"], cues["gate"], level.rank(cues)) for cues in self.judge(context, question)]
+        presence, gate, rank = map(np.concatenate, zip(*judged, strict=True))
+        labels = np.flatnonzero(gate > 0) if question.others else np.arange(len(rank))
+        maps = rank[labels] - rank[labels].max(axis=0, initial=-np.inf)
+        claims = (maps == 0) & (context.weights > 0)
+        if question.others:  # the rank picks a label, and the presence weighs it against "others", whose logit is 0
+            maps += presence[labels].max(axis=0, initial=-np.inf)
+            claims &= maps > 0
+        winners = claims.any(axis=1)
+        coarse = np.clip(maps[winners], -LIMIT, LIMIT).reshape(-1, *handle.cells[::-1])
+        others = [np.zeros(handle.guide.size[::-1], np.float32)] * question.others
+        indices = [OTHERS] * question.others + labels[winners].tolist()
+        return Scores(np.stack([*others, *map(handle.guide.snap, coarse)]), tuple(indices), handle.window)
+
+    def evidence(self, handle: Handle, question: Question) -> Scores:
+        maps = np.concatenate([cues["presence"] for cues in self.judge(self.context(handle, question), question)])
+        return Scores(maps.reshape(-1, *handle.cells[::-1]), tuple(range(len(maps))), handle.window)
+
+    def prompts(self, label: Label, path: LabelPath) -> list[str]:
+        if not path:
+            return self._wordings(label, path)
+        return [*self._wordings(label, path), *label.wordings, spoken(path[-1]), part_of(ANY_PART, path[-1])]
+
+    def level(self, path: LabelPath) -> Level:
+        return self.settings.parts if path else self.settings.scene
+
+    def context(self, handle: Handle, question: Question) -> Context:
+        if handle.scene and not question.path:
+            return handle.scene
+        # Even a mask too thin to cover a visible share of any cell has to be answered.
+        inside = question.within.coverage(handle.window, handle.cells).ravel()
+        inside = inside if inside.any() else np.ones_like(inside)
+        level = self.level(question.path)
+        words = [*level.backgrounds, *level.rivals]
+        if not question.path:
+            handle.scene = Context(handle.features, inside, self.texts.embed(words), len(level.backgrounds))
+            return handle.scene
+        # "Part of a car" less "part of a thing" turns the stored rivals into this parent's, with one new embedding.
+        own, generic = self.texts.embed([part_of(ANY_PART, question.path[-1]), part_of(ANY_PART, ANY_PARENT)])
+        rivals = unit(self.texts.embed([part_of(word, ANY_PARENT) for word in words]) + own - generic)
+        return Context(handle.features, inside, rivals, len(level.backgrounds))
+
+    def judge(self, context: Context, question: Question) -> Iterator[dict[str, Floats]]:
+        """The cues of each batch of labels, with "presence" and "gate" added."""
+        level, path = self.level(question.path), question.path
+        for start in range(0, len(question.labels), BATCH):
+            labels = question.labels[start : start + BATCH]
+            cues = context.cues(self._queries([self._wordings(label, path) for label in labels]))
+            if path:
+                cues |= self._part_cues(context, labels, path[-1])
+            cues["presence"] = level.presence(cues)
+            cues["presence_peak"] = context.peak(cues["presence"])
+            yield cues | {"gate": level.gate(cues)}
+
+    def _part_cues(self, context: Context, labels: Sequence[Label], parent: str) -> dict[str, Floats]:
+        """CLIP sees a dog in "wheel of a dog", so whether a part is there at all is asked of its bare name."""
+        part_centre, thing_centre = self._centres
+        names = self._queries([label.wordings for label in labels])
+        names = Queries(SCALE * (names.vectors - part_centre), names.starts)
+        bare = names.best(context.features.sharp)
+        belonging = names.best(self.texts.embed([spoken(parent)]) - thing_centre)
+        return {"bare": bare - bare @ context.weights[:, None], "bare_peak": context.peak(bare), "belonging": belonging}
+
+    @cached_property
+    def _centres(self) -> list[Floats]:
+        levels = self.settings.parts, self.settings.scene
+        return [self.texts.embed([*level.backgrounds, *level.rivals]).mean(axis=0) for level in levels]
+
+    def _wordings(self, label: Label, path: LabelPath) -> list[str]:
+        if path:
+            return [part_of(word, path[-1]) for word in label.wordings]
+        return [wording for word in label.wordings for wording in self.settings.wordings.get(word, [word])]
+
+    def _queries(self, wordings: list[list[str]]) -> Queries:
+        vectors = self.texts.embed([wording for group in wordings for wording in group])
+        return Queries(vectors, np.cumsum([0, *map(len, wordings[:-1])]))
+
+
+def part_of(part: str, parent: str) -> str:
+    return f"{part} of a {spoken(parent)}"
+
+
+def patch_grid(size: Size, tokens: int) -> Size:
+    """About that many patches, as square as the bounds on each side allow."""
+    long = min(MAX_PATCHES, round((tokens * max(size) / min(size)) ** 0.5))
+    short = max(MIN_PATCHES, round(tokens / long))
+    return (long, short) if size[0] >= size[1] else (short, long)
+
+
+def own_prompts(settings: Settings) -> list[str]:
+    """What the family embeds whatever the request."""
+    scene, parts = ([*level.backgrounds, *level.rivals] for level in (settings.scene, settings.parts))
+    return [*scene, *parts, *(part_of(word, ANY_PARENT) for word in (*parts, ANY_PART))]
+
+
+FAMILY = ClipDino

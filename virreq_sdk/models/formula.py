@@ -1,0 +1,42 @@
+"""A small fitted function of named cues. The default families' constants have this form."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+from pydantic import BaseModel, model_validator
+
+from virreq_sdk.arrays import Floats
+
+Cues = Mapping[str, Floats]  # arrays that broadcast against each other
+
+
+class Formula(BaseModel):
+    """A linear term in the cues, plus any number of rectified ones. A term is a weight for each cue, then a bias."""
+
+    cues: list[str]
+    linear: list[float]
+    added: list[list[float]] = []
+    subtracted: list[list[float]] = []
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> "Formula":
+        if any(len(term) != len(self.cues) + 1 for term in (self.linear, *self.added, *self.subtracted)):
+            raise ValueError("a term needs a weight for each cue, and a bias")
+        return self
+
+    @cached_property
+    def _terms(self) -> Floats:
+        return np.array([self.linear, *self.added, *self.subtracted], np.float32)
+
+    def __call__(self, cues: Cues) -> Floats:
+        inputs = np.stack(np.broadcast_arrays(*(cues[name] for name in self.cues), 1), dtype=np.float32)
+        terms = np.tensordot(self._terms, inputs, 1)
+        rectified, split = np.maximum(terms[1:], 0), len(self.added)
+        result: Floats = terms[0] + rectified[:split].sum(axis=0) - rectified[split:].sum(axis=0)
+        return result
+
+
+def sigmoid(logits: Floats) -> Floats:
+    probabilities: Floats = 0.5 + 0.5 * np.tanh(0.5 * logits)
+    return probabilities

@@ -1,0 +1,217 @@
+"""The default Type-II family: SAM 2.1. It offers four masks for a prompt, and the label's evidence picks one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import cv2
+import numpy as np
+from pydantic import BaseModel
+
+from virreq_sdk.arrays import Array, Bools, Floats
+from virreq_sdk.backends import Tensor
+from virreq_sdk.geometry import Box, Point
+from virreq_sdk.images import Photo
+from virreq_sdk.labels import Label, LabelPath
+from virreq_sdk.masks import Mask, deepest_point
+from virreq_sdk.models.base import Instance, Target, TypeII
+from virreq_sdk.models.formula import Formula, sigmoid
+from virreq_sdk.partition import OTHERS, Scores
+from virreq_sdk.tree import Prompt
+
+ENCODER, DECODER = "sam2.encoder", "sam2.decoder"
+SIDE = 1024  # the image is stretched to a square
+GRID = 256  # a side of the masks
+OFF, ON, TOP_LEFT, BOTTOM_RIGHT, END = range(5)  # kinds of point
+MAX_POINTS = 64  # in one prompt; the oldest give way
+SPECK = 0.03  # pieces and holes under this share of a mask are noise
+
+MIN_DEPTH = 1.5  # in cells: what is left of a region is not clicked if it is thinner than twice this
+MAX_CLICKS, MAX_MISSES = 400, 5  # for one region: in all, and in a row
+MIN_HIT = 0.15  # a mask that scores less is a miss
+
+
+class Settings(BaseModel):
+    unlabelled: Formula  # picks among a click's masks
+    labelled: Formula  # the same with the label's evidence
+    quality: Formula  # the log-odds that a mask picked in a region is a whole instance of its label
+
+
+@dataclass(frozen=True)
+class Handle:
+    image: Box
+    features: dict[str, Tensor]
+
+    def cell(self, point: Point) -> Point:
+        return int((point[0] + 0.5) * GRID / self.image.width), int((point[1] + 0.5) * GRID / self.image.height)
+
+    def pixel(self, cell: Point) -> Point:
+        return int((cell[0] + 0.5) * self.image.width / GRID), int((cell[1] + 0.5) * self.image.height / GRID)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """SAM's answer to one prompt."""
+
+    prompt: Prompt
+    logits: Floats  # (4, GRID, GRID)
+    cues: dict[str, Floats]  # each (4,)
+
+
+class Sam2(TypeII[Handle]):
+    @cached_property
+    def settings(self) -> Settings:
+        return self.read_settings(Settings)
+
+    def prompts(self, label: Label, path: LabelPath) -> list[str]:
+        return []
+
+    def encode(self, photo: Photo) -> Handle:
+        return Handle(photo.box, self.backend.run(ENCODER, pixels=photo.resized((SIDE, SIDE))))
+
+    def probe(self, handle: Handle, prompt: Prompt, target: Target) -> Instance | None:
+        is_click = len(prompt.include) == 1 and not (prompt.exclude or prompt.box)
+        evidence = self.evidence(handle, target) if is_click else None
+        offer = self.offer(handle, prompt, evidence)
+        if is_click:
+            merit = (self.settings.unlabelled if evidence is None else self.settings.labelled)(offer.cues)
+        else:  # the first mask is the one that SAM was trained to give when the prompt leaves no doubt
+            merit = offer.cues["iou"] + 0.1 * offer.cues["mask_0"] - offer.cues["disobeyed"]
+        index = int(merit.argmax())
+        return self.instance(handle, offer, index, float(offer.cues["iou"][index]))
+
+    def discover(self, handle: Handle, regions: Sequence[tuple[Target, Mask]], stride: int) -> list[list[Instance]]:
+        found = []
+        for target, region in regions:
+            picks = (pick for pick in self.explore(handle, target, region) if pick[2] >= MIN_HIT)
+            found.append([instance for pick in picks if (instance := self.instance(handle, *pick))])
+        return found
+
+    def explore(self, handle: Handle, target: Target, region: Mask) -> Iterator[tuple[Offer, int, float]]:
+        """Click the deepest point of what is left of a region, over and over. Yields each pick with its score."""
+        evidence, share = self.evidence(handle, target), region.coverage(handle.image, (GRID, GRID))
+        left, misses = share >= min(0.5, share.max()), 0
+        for clicks in range(MAX_CLICKS if share.any() else 0):
+            cell, depth = deepest_point(left)
+            if misses == MAX_MISSES or (clicks and depth < MIN_DEPTH):
+                return
+            offer = self.offer(handle, Prompt(include=(handle.pixel(cell),)), evidence)
+            offer.cues["in_region"] = _mean_inside(share, offer.logits > 0)
+            offer.cues["in_rest"] = _mean_inside(left, offer.logits > 0)
+            offer.cues["depth"] = np.full(4, np.log1p(depth))
+            index = int(self.settings.labelled(offer.cues).argmax())
+            score = float(sigmoid(self.settings.quality(offer.cues))[index])
+            yield offer, index, score
+            misses = misses + 1 if score < MIN_HIT else 0
+            if score >= MIN_HIT or offer.cues["in_region"][index] > 0.5:  # a wild guess should not use the region up
+                left &= offer.logits[index] <= 0
+            cv2.circle(left.view(np.uint8), cell, int(depth) + 1, 0, -1)
+
+    def evidence(self, handle: Handle, target: Target) -> Floats | None:
+        """The label's log-odds on the masks' grid."""
+        if target.evidence is None:
+            return None
+        scores = target.evidence()
+        window, (rows, columns) = scores.window, scores.maps.shape[1:]
+        across, down = (side / GRID for side in handle.image.size)
+        # From a cell of the grid to a position on the map, both by their centres.
+        transform = [
+            [across * columns / window.width, 0, (across / 2 - window.x0) * columns / window.width - 0.5],
+            [0, down * rows / window.height, (down / 2 - window.y0) * rows / window.height - 0.5],
+        ]
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        logits: Array = np.clip(np.asarray(scores.maps)[0], -8, 8)
+        warped: Array = cv2.warpAffine(logits, np.array(transform), (GRID, GRID), None, flags, cv2.BORDER_REPLICATE)
+        return warped
+
+    def offer(self, handle: Handle, prompt: Prompt, evidence: Floats | None) -> Offer:
+        recent = (MAX_POINTS - 3) // 2
+        points = [((x + 0.5, y + 0.5), ON) for x, y in prompt.include[-recent:]]
+        points += [((x + 0.5, y + 0.5), OFF) for x, y in prompt.exclude[-recent:]]
+        if box := prompt.box:
+            points += [((box.x0, box.y0), TOP_LEFT), ((box.x1, box.y1), BOTTOM_RIGHT)]
+        places, kinds = zip(*points, ((0, 0), END), strict=True)
+        scaled = (np.array(places) / handle.image.size).astype(np.float32)
+        outputs = self.backend.run(DECODER, **handle.features, points=scaled, kinds=np.array(kinds, np.int32))
+        logits, ious = np.asarray(outputs["masks"]), np.asarray(outputs["ious"])
+        cues = _shape_cues(logits, ious)
+        cues["disobeyed"] = np.zeros(4, np.float32)
+        for (x, y), sign in _signed_cells(handle, prompt):
+            cues["disobeyed"] += sign * logits[:, y, x] <= 0
+        if evidence is not None:
+            cues |= _evidence_cues(logits > 0, evidence, handle.cell(prompt.include[0]))
+        return Offer(prompt, logits, cues)
+
+    def instance(self, handle: Handle, offer: Offer, index: int, score: float) -> Instance | None:
+        """One of the offered masks, tidied and at the image's size."""
+        logits = _tidy(offer.logits[index], handle, offer.prompt)
+        x, y, width, height = cv2.boundingRect((logits > 0).view(np.uint8))
+        reach = Box(*handle.pixel((x - 1, y - 1)), *handle.pixel((x + width, y + height))).grown(1, 1) & handle.image
+        scores = Scores(np.stack([np.zeros_like(logits), logits]), (OTHERS, 0), handle.image)
+        mask = self.backend.partition(scores, Mask.full(reach)).get(0)
+        return Instance(mask, score) if mask else None
+
+
+def _signed_cells(handle: Handle, prompt: Prompt) -> list[tuple[Point, int]]:
+    return [
+        (handle.cell(point), sign) for points, sign in ((prompt.include, 1), (prompt.exclude, -1)) for point in points
+    ]
+
+
+def _areas(masks: Bools) -> Floats:
+    return np.array([np.count_nonzero(mask) for mask in masks], np.float32)
+
+
+def _mean_inside(values: Array, masks: Bools) -> Floats:
+    plane = values.astype(np.float32, copy=False)
+    return np.array([cv2.mean(plane, mask.view(np.uint8))[0] for mask in masks], np.float32)
+
+
+def _shape_cues(logits: Floats, ious: Floats) -> dict[str, Floats]:
+    masks = logits > 0
+    areas = _areas(masks) + 1
+    shared = np.array([_areas(masks & mask) for mask in masks])
+    return {
+        "iou": ious,
+        "stability": _areas(logits > 1) / (_areas(logits > -1) + 1),
+        "area": np.log(areas / GRID**2),
+        "relative_area": np.log(areas / areas.max()),
+        "agreement": (shared / (areas + areas[:, None] - shared)).mean(axis=0),
+        **{f"mask_{index}": row for index, row in enumerate(np.eye(4, dtype=np.float32))},
+    }
+
+
+def _evidence_cues(masks: Bools, evidence: Floats, cell: Point) -> dict[str, Floats]:
+    """A whole instance has its label inside it, and little of the label just outside."""
+    # The user vouches for the label at the click, so the bar is lowered to what the evidence is there.
+    level = float(evidence[cell[1], cell[0]])
+    likely = sigmoid(evidence - min(0.0, level - 1))
+    rims = np.array([cv2.dilate(mask.view(np.uint8), np.ones((13, 13), np.uint8)) > mask for mask in masks])
+    piece = (likely > 0.5).astype(np.uint8)
+    cv2.floodFill(piece, None, cell, 2)  # type: ignore[call-overload]
+    shared, areas = _areas(masks & (piece == 2)), _areas(masks)
+    return {
+        "evidence": _mean_inside(evidence, masks),
+        "inside": _mean_inside(likely, masks),
+        "around": _mean_inside(likely, rims),
+        "piece_iou": shared / (areas + np.count_nonzero(piece == 2) - shared),
+    }
+
+
+def _tidy(logits: Floats, handle: Handle, prompt: Prompt) -> Floats:
+    """Clear specks and pinholes, and see that the user's points are obeyed."""
+    logits, cells = logits.copy(), _signed_cells(handle, prompt)
+    speck = SPECK * np.count_nonzero(logits > 0)
+    for sign, limit in ((1, speck), (-1, min(speck, 8))):
+        _, pieces, stats, _ = cv2.connectedComponentsWithStats((sign * logits > 0).view(np.uint8))
+        small = stats[:, cv2.CC_STAT_AREA] < limit
+        small[[0, *(pieces[y, x] for (x, y), _ in cells)]] = False
+        if small.any():
+            logits[small[pieces]] = -sign
+    for (x, y), sign in cells:
+        near = logits[max(0, y - 1) : y + 2, max(0, x - 1) : x + 2]  # all the cells that the pixel is read from
+        near[:] = sign * np.maximum(sign * near, 0.1)
+    return logits
+
+
+FAMILY = Sam2
