@@ -340,6 +340,8 @@ def test_knowledge_keeps_the_parts_that_are_seen_often_enough(tmp_path, capsys):
     assert run(["knowledge", str(tmp_path / "set"), "--out", str(out)]) == 0
     assert Knowledge.load(out) == Knowledge("car[wheel[rim], antenna]", "building")
     assert open_dataset(tmp_path / "set", knowledge=out).tree(0).find("car/antenna")
+    chosen = open_dataset(tmp_path / "set", knowledge=Knowledge("umbrella")).tree(0)
+    assert {node.label for node in chosen.walk()} == {"scene", "umbrella", "car", "building"}
 
 
 def test_knowledge_does_not_overwrite_an_annotation(tmp_path, capsys):

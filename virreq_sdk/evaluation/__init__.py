@@ -2,11 +2,13 @@
 
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 from virreq_sdk.errors import InputError
 from virreq_sdk.evaluation.protocol import Predictor, Protocol
-from virreq_sdk.evaluation.saved import SavedTrees
+from virreq_sdk.evaluation.saved import saved_trees
 from virreq_sdk.files import PathLike
+from virreq_sdk.formats import tree_file
 from virreq_sdk.formats.annotations import BACKGROUND
 from virreq_sdk.formats.dataset import Dataset, naming
 from virreq_sdk.knowledge import Knowledge
@@ -49,7 +51,7 @@ def evaluate(
     if not set(scorer.vocabulary.children[()]) & set(dataset.vocabulary.children[()]):
         names = ", ".join(dataset.vocabulary.children[()][:5])
         raise InputError(f"the knowledge base has none of the dataset's classes, such as {names}: use their names")
-    source: Recognizer | SavedTrees
+    source: Recognizer | list[Path]
     if isinstance(system, Recognizer):
         if not dataset.has_instances and (protocol.gamma is not None or protocol.given == "instances"):
             raise InputError(f"a {dataset.format} dataset has no instances to click on or to start from")
@@ -58,15 +60,15 @@ def evaluate(
     elif protocol != Protocol():
         raise InputError("saved trees are scored as they are: leave out the options that say how a bundle is asked")
     else:
-        source = SavedTrees(system, dataset, count)
+        source = saved_trees(Path(system), dataset.samples[:count])
 
     cases: list[Case] = []
     unknown: set[LabelPath] = set()
     for index in track(range(count), "Scoring"):
-        if isinstance(source, SavedTrees):
-            truth, prediction = dataset.tree(index), source[index]
+        if isinstance(source, list):
+            truth, prediction = dataset.tree(index), tree_file.load(source[index])
             unknown |= {node.path for node in prediction.walk()} - scorer.vocabulary.countable.keys()
-            with naming(source.file(index)):
+            with naming(source[index]):
                 hpq = scorer.add(truth, prediction)
         else:
             truth = dataset[index]

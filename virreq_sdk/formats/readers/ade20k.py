@@ -11,6 +11,7 @@ from virreq_sdk.formats.dataset import Dataset, naming, samples_of
 from virreq_sdk.formats.folder import Folder
 from virreq_sdk.formats.id_maps import read_ids
 from virreq_sdk.formats.readers.ade20k_classes import SCENE_CLASSES
+from virreq_sdk.formats.vocabulary import Vocabulary, knowledge_of
 from virreq_sdk.geometry import checked_size
 from virreq_sdk.knowledge import Knowledge
 from virreq_sdk.labels import LabelPath
@@ -61,7 +62,7 @@ class _File(BaseModel):
 
 
 class Ade20k(Dataset):
-    """Keeps the objects and parts of the `ade20k` preset, or those of the user's knowledge base."""
+    """Keeps what the `ade20k` preset has. A user's knowledge base chooses other parts, and may add objects."""
 
     format = "ade20k"
 
@@ -74,7 +75,12 @@ class Ade20k(Dataset):
         self.samples = samples_of([(folder.paired(path), path) for path in files], folder)
 
     def _knowledge(self) -> Knowledge:
-        return self.hint or Knowledge.load("ade20k")
+        preset = Knowledge.load("ade20k")
+        if self.hint is None:
+            return preset
+        # The scene classes stay, or a guess that lies on one of them would be excused as lying on void.
+        scene = {(concept.label.name,): concept.countable for concept in preset.concepts}
+        return knowledge_of(scene | Vocabulary(self.hint).countable)
 
     def _read(self, index: int) -> Scene:
         file, image = self.samples[index].annotation, self._objects(index)
