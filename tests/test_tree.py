@@ -248,7 +248,7 @@ def test_a_mask_is_drawn_where_it_lies():
     scene = scene_of(np.full((300, 400, 3), 200, np.uint8))  # a panel is twice this size
     scene.attach(rectangle((300, 400), 100, 50, 300, 120), "x")
     picture = scene.render()
-    [(left, top, _, _)] = panels_with(picture, (180, 180, 180))
+    [(left, top, _, _)] = panels_with(picture, (160, 160, 160))
     [(x, y, width, height)] = panels_with(picture, PALETTE[0])
     assert (x - left, y - top, width, height) == (200, 100, 400, 140)
 

@@ -28,6 +28,12 @@ def tint(canvas: Pixels, box: Box, cover: Pixels, colour: Colour) -> None:
     _blend(canvas[box.slices()], cv2.addWeighted(cover, 1, core, TINT - 1, 0), colour)
 
 
+def trace(canvas: Pixels, box: Box, cover: Pixels) -> None:
+    """A thin white outline, with no tint."""
+    outlines, _ = cv2.findContours((cover > 127).view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=box[:2])
+    cv2.drawContours(canvas, outlines, -1, WHITE, 1, cv2.LINE_AA)
+
+
 def tag(text: str, ground: Colour) -> Pixels:
     """One line of text on a colour, in whichever of black and white is easier to read there."""
     text = unicodedata.normalize("NFC", text)

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from operator import or_
 
 import cv2
@@ -12,8 +12,9 @@ import numpy as np
 from PIL import Image
 
 from virreq_sdk.arrays import Array, Pixels
-from virreq_sdk.drawing import LINE_HEIGHT, Colour, paste, tag, tint
+from virreq_sdk.drawing import LINE_HEIGHT, WHITE, Colour, paste, tag, tint, trace
 from virreq_sdk.geometry import Box, Size
+from virreq_sdk.labels import LabelPath
 from virreq_sdk.masks import deepest_point
 from virreq_sdk.tree import Node, Scene
 
@@ -22,6 +23,7 @@ PANEL_SIDE = 2000  # at most, for panoramas
 MIN_WIDTH = 280  # room for a heading
 MAX_ZOOM = 5
 MAX_LEGEND_LINES = 3
+SPECK = 60  # pixels of a panel; a tag beside less would seem to name what surrounds it
 GAP = 8
 PAPER: Colour = (24, 24, 27)
 NO_PHOTO: Colour = (110, 110, 110)
@@ -51,17 +53,26 @@ def render(scene: Scene) -> Image.Image:
     width, height = scene.box.size
     scale = min(math.sqrt(PANEL_AREA / scene.box.area), PANEL_SIDE / max(width, height))
     size = max(1, round(width * scale)), max(1, round(height * scale))
-    backdrops: dict[Box, Pixels] = {}
+    backdrop = cache(lambda window: _backdrop(scene, window, size))
+    slots: dict[LabelPath, int] = {}
     panels = []
     for (depth, countable), nodes in sorted(levels.items()) or [((0, False), [])]:
-        window = _close_up(nodes, scene.box) if depth > 1 else scene.box
-        if window not in backdrops:
-            backdrops[window] = _backdrop(scene, window, size)
-        patches = [_patch(node, colour, window, size) for node, colour in _coloured(nodes, countable)]
+        owners = _owners(nodes) if depth > 1 else []
+        window = _close_up([*nodes, *owners], scene.box) if owners else scene.box
+        canvas = backdrop(window).copy()
+        for owner in (_patch(node, WHITE, window, size) for node in owners):
+            trace(canvas, owner.box, owner.cover)
+        nodes.sort(key=lambda node: -node.area)  # small ones lie on top
+        colours = _instance_colours(nodes, slots) if countable else _region_colours(nodes, slots)
+        patches = [_patch(node, colour, window, size) for node, colour in zip(nodes, colours, strict=True)]
+        _draw(canvas, patches)
         heading = [tag("UNTRAINED: masks mean nothing", WARNING)] if scene.untrained else []
         heading.append(tag(_title(depth, countable) + ", zoomed in" * (window != scene.box), PAPER))
-        panels.append((heading + _legend(patches, countable), _panel(backdrops[window], patches)))
-    return Image.fromarray(_sheet(panels, size))
+        panels.append((heading + _legend(patches, countable), canvas))
+    columns = _columns(len(panels), size)
+    if len(panels) % columns and scene.photo:  # the grid has a place to spare
+        panels.insert(0, ([tag("Image", PAPER)], scene.photo.resized(size)))
+    return Image.fromarray(_sheet(panels, size, columns))
 
 
 def _title(depth: int, countable: bool) -> str:
@@ -71,10 +82,14 @@ def _title(depth: int, countable: bool) -> str:
     return f"Instances of {parts}" if countable else parts.capitalize()
 
 
+def _owners(parts: Sequence[Node]) -> list[Node]:
+    parents = (node.parent.parent if node.in_own_region and node.parent else node.parent for node in parts)
+    return list(dict.fromkeys(filter(None, parents)))
+
+
 def _close_up(nodes: Sequence[Node], image: Box) -> Box:
-    """A window of the image's proportions around some parts and their owners, if that is much smaller."""
-    owners = [node.parent.parent if node.in_own_region and node.parent else node.parent for node in nodes]
-    box = reduce(or_, (node.box for node in (*nodes, *owners) if node))
+    """A window of the image's proportions around some nodes, if that is much smaller."""
+    box = reduce(or_, (node.box for node in nodes))
     share = max(1.15 * box.width / image.width, 1.15 * box.height / image.height, 1 / MAX_ZOOM)
     if share > 0.7:
         return image
@@ -85,31 +100,40 @@ def _close_up(nodes: Sequence[Node], image: Box) -> Box:
 
 
 def _backdrop(scene: Scene, window: Box, size: Size) -> Pixels:
-    """The photograph with its colours muted, so that they are not taken for tints."""
+    """The photograph dimmed and muted, so that pale tints show and its own colours are not taken for tints."""
     if scene.photo is None:
         return np.full((size[1], size[0], 3), NO_PHOTO, np.uint8)
     pixels = scene.photo.resized(size, window)
     grey = cv2.cvtColor(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
-    muted: Array = cv2.addWeighted(pixels, 0.45, grey, 0.45, 0)
+    muted: Array = cv2.addWeighted(pixels, 0.4, grey, 0.4, 0)
     return muted
 
 
-def _coloured(nodes: Sequence[Node], countable: bool) -> list[tuple[Node, Colour]]:
-    """Large nodes first, so that small ones lie on top. Each instance has a colour of its own.
-
-    A region's follows from its label's place in the request, and so stays the same from image to image.
-    """
-    nodes = sorted(nodes, key=lambda node: -node.area)
-    if countable:
-        return [(node, PALETTE[index % len(PALETTE)]) for index, node in enumerate(nodes)]
-    slots: dict[str, int] = {}
-    for node in nodes:
-        if node.label not in slots:
+def _region_colours(regions: Sequence[Node], slots: dict[LabelPath, int]) -> list[Colour]:
+    """A label's colour follows its place in the request, so it stays from image to image. Noted in `slots`."""
+    by_label: dict[str, int] = {}
+    used: Counter[int] = Counter()
+    for node in regions:
+        if node.label not in by_label:
             asked = [label for request in node.parent.requests for label in request.labels] if node.parent else []
-            wish = asked.index(node.label) if node.label in asked else len(slots)
-            order = [(wish + step) % len(PALETTE) for step in range(len(PALETTE))]
-            slots[node.label] = min(order, key=Counter(slots.values()).__getitem__)
-    return [(node, PALETTE[slots[node.label]]) for node in nodes]
+            by_label[node.label] = _free_slot(used, asked.index(node.label) if node.label in asked else 0)
+        slots[node.path] = by_label[node.label]
+    return [PALETTE[by_label[node.label]] for node in regions]
+
+
+def _instance_colours(instances: Sequence[Node], slots: dict[LabelPath, int]) -> list[Colour]:
+    """Each has its own. The first of a label keeps its region's."""
+    used: Counter[int] = Counter()
+    firsts = {node.path: node for node in reversed(instances)}
+    kept = {node: _free_slot(used, slots[path]) for path, node in firsts.items() if path in slots}
+    return [PALETTE[kept[node] if node in kept else _free_slot(used, 0)] for node in instances]
+
+
+def _free_slot(used: Counter[int], wish: int) -> int:
+    """Take the least used place in the palette, from the wished one on."""
+    slot = min(((wish + step) % len(PALETTE) for step in range(len(PALETTE))), key=used.__getitem__)
+    used[slot] += 1
+    return slot
 
 
 def _patch(node: Node, colour: Colour, window: Box, size: Size) -> _Patch:
@@ -124,8 +148,7 @@ def _patch(node: Node, colour: Colour, window: Box, size: Size) -> _Patch:
     return _Patch(node, colour, box, cv2.addWeighted(cover, steep, cover, 0, 127.5 * (1 - steep)).astype(np.uint8))
 
 
-def _panel(backdrop: Pixels, patches: Sequence[_Patch]) -> Pixels:
-    canvas = backdrop.copy()
+def _draw(canvas: Pixels, patches: Sequence[_Patch]) -> None:
     for patch in patches:
         tint(canvas, patch.box, patch.cover, patch.colour)
     frame = Box(0, 0, canvas.shape[1], canvas.shape[0])
@@ -134,7 +157,7 @@ def _panel(backdrop: Pixels, patches: Sequence[_Patch]) -> Pixels:
     for patch in patches:
         label = tag(patch.node.label, patch.colour)
         # In a crowd, tags would hide what they name: a label is repeated only on what is far larger than its tag.
-        if patch.node.label in named and np.count_nonzero(patch.cover) < 4 * label[..., 0].size:
+        if np.count_nonzero(patch.cover) < (4 * label[..., 0].size if patch.node.label in named else SPECK):
             continue
         for place in _places(patch, (label.shape[1], label.shape[0]), frame):
             if not any((place.grown(1, 1) & other).area for other in taken):
@@ -142,18 +165,23 @@ def _panel(backdrop: Pixels, patches: Sequence[_Patch]) -> Pixels:
                 taken.append(place)
                 named.add(patch.node.label)
                 break
-    return canvas
 
 
 def _places(patch: _Patch, size: Size, frame: Box) -> Iterator[Box]:
     """Where a tag may go, best first: deep inside a large mask, and just beside a small one."""
     width, height = size
-    (x, y), depth = deepest_point(patch.cover > 127)
-    x, y, reach = patch.box.x0 + x - width // 2, patch.box.y0 + y - height // 2, round(depth)
-    down, across = reach + height // 2, reach + width // 2
-    on, beside = [(x, y), (x, y - height), (x, y + height)], [(x, y - down), (x, y + down), (x + across, y)]
-    for left, top in on + beside if np.count_nonzero(patch.cover) > 3 * width * height else [*beside, (x - across, y)]:
-        left, top = max(min(left, frame.width - width), 0), max(min(top, frame.height - height), 0)
+    inside = patch.cover > 127
+    if not inside.any():
+        return
+    (x, y), _ = deepest_point(inside)
+    _, pieces, stats, _ = cv2.connectedComponentsWithStats(inside.view(np.uint8))
+    left, top, across, down, area = stats[pieces[y, x]].tolist()  # of the piece that the tag points at
+    x, y = x - width // 2, y - height // 2
+    on = [(x, y), (x, y - height), (x, y + height)]
+    beside = [(x, top - height - 1), (x, top + down + 1), (left + across + 1, y), (left - width - 1, y)]
+    for dx, dy in on if area > 4 * width * height or min(across, down) > 2 * width else beside:
+        left = max(min(patch.box.x0 + dx, frame.width - width), 0)
+        top = max(min(patch.box.y0 + dy, frame.height - height), 0)
         if width <= frame.width and height <= frame.height:
             yield Box(left, top, left + width, top + height)
 
@@ -184,13 +212,18 @@ def _heading(tags: Sequence[Pixels], width: int) -> Pixels:
     return canvas[: (line + 1) * step]
 
 
-def _sheet(panels: Sequence[tuple[Sequence[Pixels], Pixels]], size: Size) -> Pixels:
-    """The panels in the grid that shows them largest on a 16:9 screen, each under its heading."""
+def _columns(count: int, size: Size) -> int:
+    """The grid that shows the panels largest on a 16:9 screen."""
+    across, down = max(size[0], MIN_WIDTH), size[1] + LINE_HEIGHT + GAP
+    return min(range(1, count + 1), key=lambda n: max(n * across / 16, math.ceil(count / n) * down / 9))
+
+
+def _sheet(panels: Sequence[tuple[Sequence[Pixels], Pixels]], size: Size, columns: int) -> Pixels:
+    """The panels in a grid, each under its heading."""
     width = max(size[0], MIN_WIDTH)
     headings = [_heading(tags, width) for tags, _ in panels]
     top = max(map(len, headings))
     across, down, count = width + GAP, top + size[1] + GAP, len(panels)
-    columns = min(range(1, count + 1), key=lambda n: max(n * across / 16, math.ceil(count / n) * down / 9))
     sheet = np.full((math.ceil(count / columns) * down + GAP, columns * across + GAP, 3), PAPER, np.uint8)
     for index, (heading, (_, panel)) in enumerate(zip(headings, panels, strict=True)):
         x, y = GAP + index % columns * across, GAP + index // columns * down
