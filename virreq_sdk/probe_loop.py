@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -21,6 +22,7 @@ PAD_MULTIPLE = SIDE_MULTIPLE  # the network's input is padded to this, on the ri
 MASK_CHANNELS = 8
 OFFSET_UNIT = 8  # the mask head measures offsets in this many strides of its cell's level
 CONTROLLER_PARTS = (80, 64, 8, 8, 8, 1)  # the (out, in) weights of the layers 10 -> 8 -> 8 -> 1, then their biases
+_CONTROLLER_SLICES = [slice(*ends) for ends in pairwise(accumulate(CONTROLLER_PARTS, initial=0))]
 MASK_ORIGIN = 6  # CondInst's upsampling by 2 and then 4 puts mask cell i on input pixel 8 i + 6
 
 SCORE_FLOOR = 0.05**0.5
@@ -157,7 +159,7 @@ class NumpyProbeLoop:
 
     def _mask_logits(self, controller: Floats, centre: Floats, unit: float) -> Floats:
         """The dynamic head. Its inputs are (centre - mask cell's centre) / unit, x first, and the mask features."""
-        first, second, third, *biases = np.split(controller, np.cumsum(CONTROLLER_PARTS)[:-1])
+        first, second, third, *biases = (controller[part] for part in _CONTROLLER_SLICES)
         first = first.reshape(MASK_CHANNELS, -1)
         slopes = first[:, :2] / unit
         hidden = np.column_stack([-slopes, first[:, 2:], biases[0] + slopes @ centre]) @ self._mask_inputs

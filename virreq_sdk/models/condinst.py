@@ -1,8 +1,8 @@
 """The paper's Type-II family. The network runs once for an image; every request after that is the probe loop."""
 
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 
 import cv2
 import numpy as np
@@ -21,6 +21,7 @@ from virreq_sdk.tree import Prompt
 IMAGE_GRAPH, QUERY_GRAPH = "condinst.image", "condinst.queries"
 PAD_COLOUR = (124, 116, 104)  # ImageNet's mean
 MAX_QUERIES = 256  # in one run of the graph
+REMEMBERED_REQUESTS = 64
 BOX_PROBES = 4  # along each side of a correction's box
 DAB_SHARE = 0.15  # a dab's radius, in sides of a square as large as the mask
 
@@ -53,7 +54,7 @@ class CondInst(TypeII[tuple[ProbeLoop, Box]]):
 
     def probe(self, handle: tuple[ProbeLoop, Box], prompt: Prompt, target: Target) -> Instance | None:
         loop, image = handle
-        queries = self._queries(self._wordings(target))
+        queries = self._queries(*self._wordings(target))
 
         def instances_at(points: Sequence[Point]) -> list[Instance]:
             """One for each point, from the query that scores best there."""
@@ -83,7 +84,7 @@ class CondInst(TypeII[tuple[ProbeLoop, Box]]):
             grids.append(_each_asking(_grid(region, stride), range(len(prompts), len(prompts) + len(wordings))))
             prompts += wordings
             owners += [index] * len(wordings)
-        picks = loop.discover(self._queries(prompts), Probes(*map(np.concatenate, zip(*grids, strict=True))))
+        picks = loop.discover(self._queries(*prompts), Probes(*map(np.concatenate, zip(*grids, strict=True))))
         found: list[list[Instance]] = [[] for _ in regions]
         for query, instance in zip(picks.queries, _instances(loop, picks), strict=True):
             if instance.mask:
@@ -93,7 +94,12 @@ class CondInst(TypeII[tuple[ProbeLoop, Box]]):
     def _wordings(self, target: Target) -> list[str]:
         return target.label.wordings if target.label else self.settings.things
 
-    def _queries(self, prompts: list[str]) -> Queries:
+    @cached_property
+    def _queries(self) -> Callable[..., Queries]:
+        """Clicks and frames ask for the same labels again and again, and should not wait for a graph."""
+        return lru_cache(REMEMBERED_REQUESTS)(self._project)
+
+    def _project(self, *prompts: str) -> Queries:
         runs = [
             self.backend.run(QUERY_GRAPH, embeddings=self.texts.embed(prompts[start : start + MAX_QUERIES]))
             for start in range(0, len(prompts), MAX_QUERIES)
