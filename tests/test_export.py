@@ -8,10 +8,12 @@ import onnx
 import pytest
 import torch
 from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 from tests.bundles import load_untrained
 from virreq_export import checkpoints, segformer_graphs
+from virreq_export.parity import relative_error
 from virreq_export.photos import calibration_photos, parity_photos
 from virreq_export.sources import FamilySource, GraphSource, fixed
 from virreq_export.untrained import named_config, untrained
@@ -41,6 +43,18 @@ def test_int8_sums_cannot_saturate_without_vnni(tiny_bundle, graph):
     weights = [constants[node.input[3]] for node in model.graph.node if node.op_type == "QLinearConv"]
     assert {weight.dtype for weight in weights} == {np.dtype(np.int8)}
     assert 2 * 255 * max(int(np.abs(weight).max()) for weight in weights) < 2**15
+
+
+@pytest.mark.parametrize("graph", ["segformer.image", "condinst.image"])
+def test_fp16_holds_in_real_half_arithmetic(tiny_bundle, graph):
+    bundle = Bundle(tiny_bundle)
+    half, full = ReferenceEvaluator(str(bundle.graph_file(graph, "fp16"))), CpuGraph(bundle.graph_file(graph, "fp32"))
+    for pixels in (
+        *(np.full((64, 64, 3), shade, np.uint8) for shade in (0, 255)),
+        parity_photos()[0].resized((64, 64)),
+    ):
+        for found, expected in zip(half.run(None, {"pixels": pixels}), full({"pixels": pixels}).values(), strict=True):
+            assert 0 < relative_error(found, expected) < 0.01
 
 
 def test_an_imagenet_encoder_passes_the_gate_in_int8(tmp_path):
