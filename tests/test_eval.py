@@ -150,7 +150,10 @@ def test_from_true_instances_only_parts_can_be_wrong(recognizer, portrait):
     assert (scores.pq, scores.ap) == (100, pytest.approx(100)) and scores.miou[2] > 50
 
 
-def test_label_images_have_no_instances_to_click(recognizer, portrait, tmp_path):
+def test_label_images_have_no_instances_to_click_and_their_regions_get_the_parts(recognizer, portrait, tmp_path):
     write_dataset(open_dataset(portrait), "labels", tmp_path)
     with pytest.raises(InputError, match="no instances"):
         predicted(recognizer, tmp_path, gamma=0)
+    scores, scene = predicted(recognizer, tmp_path, Knowledge("person[head, torso]"), given="regions")
+    assert (scores.pq, scores.ap) == (100, None)
+    assert scene.find("person/head") and not scene.find("person", "instance")

@@ -259,6 +259,12 @@ def test_splits_are_never_mixed_unasked(tmp_path):
     assert [s.image.parts[-3] for s in open_dataset(tmp_path, split="all").samples] == ["train", "val"]
 
 
+@pytest.mark.parametrize(("format", "split"), [("ade20k", "val"), ("coco", "val2017"), ("pairs", "teach")])
+def test_a_split_is_chosen_in_any_format(format, split, tmp_path):
+    FORMATS[format](tmp_path)
+    assert open_dataset(tmp_path, split=split).format == format
+
+
 def test_a_split_or_one_file_can_be_the_source(tmp_path):
     expected = pairs(tmp_path / "pairs"), coco(tmp_path / "coco")
     sources = tmp_path / "pairs/teach", tmp_path / "coco/annotations/instances_val2017.json"

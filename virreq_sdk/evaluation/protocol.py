@@ -94,6 +94,9 @@ class Predictor:
         regions = self.responder.decompose(node, [concept.label for concept in concepts], True, self.knowledge.version)
         things = [(c, regions[c.label.name]) for c in concepts if c.countable and c.label.name in regions]
         self._split(node, truth, things, self.parser)
+        for region in regions.values():
+            if region.area < MIN_AREA and not region.children:  # as `parse` does, so that only the clicks differ
+                region.discard()
         self._expand_instances(truth, things)
 
     def _split(self, node: Node, truth: Node | None, things: Sequence[tuple[Concept, Node]], parser: Parser) -> None:

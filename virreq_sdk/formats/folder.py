@@ -48,7 +48,7 @@ class Folder:
         present = ", ".join(sorted(set(filter(None, splits.values()))))
         if self.split is None and "," in present:
             raise InputError(f"{self.source} holds several splits: choose with --split ({present} or all)")
-        if self.split in (None, "all"):
+        if self.split in (None, "all") or not annotations:
             return annotations
         chosen = [path for path in annotations if self.split in places[path].parts]
         chosen = chosen or [path for path in annotations if splits[path] and splits[path] == _split_of(self.split)]
