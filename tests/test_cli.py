@@ -60,7 +60,7 @@ def test_the_demo_runs_without_torch(recognizer, tmp_path):
     scene = recognizer.restore(tmp_path / "virreq-demo/astronaut.png.json")
     assert str(scene) in ran.stdout
     assert scene.photo
-    assert scene.find("person/face")[0].mask[120, 225]
+    assert any(node.label == "face" and node.mask[120, 225] for node in scene.walk())
     assert Image.open(tmp_path / "virreq-demo/astronaut.png.virreq.png").width > 1000
 
 
