@@ -7,15 +7,26 @@ OPENCV = "opencv-python-headless>=4.10"
 CPU = ["onnxruntime>=1.23", OPENCV]
 EXPORT = [
     "torch>=2.9",
+    "torchvision>=0.24",
     "onnx>=1.18",
     "onnxscript>=0.5",
     "open_clip_torch>=3.0",
-    "transformers>=5.0",
+    "transformers>=5.27",
+    "huggingface_hub>=1.0",
     "timm>=1.0.17",
     "safetensors>=0.5",
     "scikit-image>=0.24",
 ]
-TOOLS = ["pytest>=8", "hypothesis>=6.100", "ruff>=0.12", "mypy>=1.16", "types-PyYAML"]
+NVRTC = ["cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14", "nvtx"]
+GPU = ["onnxruntime-gpu[cuda,cudnn]>=1.27", OPENCV, "pycuda>=2026.1", *NVRTC]
+DATASETS = ["scipy>=1.13"]
+TOOLS = [
+    *("pytest>=8", "hypothesis>=6.100", "ruff>=0.12", "mypy>=1.16", "types-PyYAML"),
+    *("psutil", "pillow-heif", "scikit-learn", "hotcoco>=1.3"),
+    # These compile the kernels and build the engines without a GPU.
+    *(f"{package}; sys_platform == 'linux'" for package in NVRTC),
+    "tensorrt-rtx; sys_platform == 'linux' and platform_machine == 'x86_64'",
+]
 
 setup(
     name="virreq",
@@ -32,7 +43,7 @@ setup(
         "numpy>=2.0",
         "Pillow>=11.0",
         "tokenizers>=0.21",
-        "typer>=0.16",
+        "typer>=0.35",
         "rich>=13.8",
         "pydantic>=2.8",
         "PyYAML>=6.0",
@@ -42,8 +53,11 @@ setup(
     ],
     extras_require={
         "cpu": CPU,
+        "gpu": GPU,
+        "tensorrt": [*GPU, "tensorrt>=10.1"],
+        "datasets": DATASETS,
         "export": EXPORT,
-        "dev": [*CPU, *EXPORT, *TOOLS],
+        "dev": [*CPU, *DATASETS, *EXPORT, *TOOLS],
     },
     entry_points={
         "console_scripts": ["virreq = virreq_sdk.cli:main"],

@@ -8,12 +8,14 @@ from virreq_sdk.default_bundle import default_bundle
 from virreq_sdk.errors import InputError
 from virreq_sdk.files import PathLike
 from virreq_sdk.formats import tree_file
+from virreq_sdk.geometry import Size
 from virreq_sdk.images import Channels, ImageSource, Photo
 from virreq_sdk.knowledge import Knowledge
 from virreq_sdk.models import open_families
 from virreq_sdk.parsing import MIN_AREA, MIN_SCORE, STRIDE, Parser
 from virreq_sdk.responder import ModelResponder
 from virreq_sdk.tree import Scene
+from virreq_sdk.warmup import warmup
 
 EFFORTS = ("balanced",)
 
@@ -73,10 +75,13 @@ class Recognizer:
         """
         knowledge = Knowledge.of(knowledge)
         scene = self.open(image, channels)
-        Parser(self.adopt(scene), knowledge.version, min_score, min_area, strict, stride).expand(
-            scene, knowledge.concepts
-        )
+        parser = Parser(self.adopt(scene), knowledge.version, min_score, min_area, strict, stride)
+        parser.expand(scene, knowledge.concepts)
         return scene
+
+    def warmup(self, size: Size, knowledge: Knowledge | PathLike) -> None:
+        """Do every build, embedding and allocation for frames of (width, height) now, so that no frame stalls."""
+        warmup(self, size, knowledge)
 
     def restore(self, path: PathLike, image: ImageSource | None = None) -> Scene:
         """Open a saved tree. Its image is looked for only inside the tree's folder; requests need it."""
