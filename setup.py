@@ -17,6 +17,7 @@ EXPORT = [
     "safetensors>=0.5",
     "scikit-image>=0.24",
 ]
+TRAIN = ["accelerate>=1.10", "tensorboard>=2.18"]
 NVRTC = ["cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14", "nvtx"]
 GPU = ["onnxruntime-gpu[cuda,cudnn]>=1.27", OPENCV, "pycuda>=2026.1", *NVRTC]
 DATASETS = ["scipy>=1.13"]
@@ -38,7 +39,7 @@ setup(
     python_requires=">=3.10",
     packages=[*find_packages(include=["virreq_sdk*"]), *find_packages("export"), *find_packages("training")],
     package_dir={"virreq_export": "export/virreq_export", "virreq_training": "training/virreq_training"},
-    package_data={"": ["py.typed", "*.json", "*.yaml", "*.cu", "*.html"]},
+    package_data={"": ["py.typed", "*.json", "*.yaml", "configs/*.yaml", "*.cu", "*.html"]},
     install_requires=[
         "numpy>=2.0",
         "Pillow>=11.0",
@@ -57,10 +58,15 @@ setup(
         "tensorrt": [*GPU, "tensorrt>=10.1"],
         "datasets": DATASETS,
         "export": EXPORT,
-        "dev": [*CPU, *DATASETS, *EXPORT, *TOOLS],
+        "train": [*EXPORT, *TRAIN],
+        "dev": [*CPU, *DATASETS, *EXPORT, *TRAIN, *TOOLS],
     },
     entry_points={
         "console_scripts": ["virreq = virreq_sdk.cli:main"],
-        "virreq.commands": ["export = virreq_export.cli:export"],
+        "virreq.commands": [
+            "export = virreq_export.cli:export",
+            "train = virreq_training.cli:train",
+            "distill = virreq_export.distill.cli:distill",
+        ],
     },
 )

@@ -1,0 +1,3 @@
+extends: cpp-segformer-b0
+network: {encoder: mit_b5}
+start: {weights: nvidia/mit-b5}
