@@ -8,9 +8,9 @@ import onnx
 from onnx import helper
 
 from virreq_export.graph_editor import GraphEditor
+from virreq_export.ranges import value_ranges
 from virreq_export.sources import Sample
 from virreq_sdk.arrays import Floats
-from virreq_sdk.backends.cpu import CpuGraph
 
 DOMAIN = "com.microsoft"
 # Without VNNI, two products of a uint8 and an int8 are added in 16 bits: 2 * 255 * 64 still fits. Unsigned weights
@@ -87,21 +87,12 @@ def _linear(editor: GraphEditor, node: onnx.NodeProto) -> _Linear | None:
 
 def _channel_peaks(model: onnx.ModelProto, names: list[str], calibration: Sequence[Sample]) -> dict[str, Floats]:
     """The largest magnitude that each channel of these tensors takes on the calibration inputs."""
-    probed = onnx.ModelProto()
-    probed.CopyFrom(model)
     ranks = {info.name: len(info.type.tensor_type.shape.dim) for info in (*model.graph.value_info, *model.graph.input)}
-    del probed.graph.output[:]
-    for name in names:
-        probed.graph.node.extend(
-            [
-                helper.make_node("Constant", [], [f"{name}/axes"], value_ints=list(range(ranks[name] - 1))),
-                helper.make_node("Abs", [name], [f"{name}/abs"]),
-                helper.make_node("ReduceMax", [f"{name}/abs", f"{name}/axes"], [f"{name}/peaks"], keepdims=0),
-            ]
-        )
-        probed.graph.output.append(helper.make_empty_tensor_value_info(f"{name}/peaks"))
-    runs = list(map(CpuGraph(probed.SerializeToString()), calibration))
-    return {name: np.max([np.asarray(run[f"{name}/peaks"]) for run in runs], axis=0) for name in names}
+    peaks = {}
+    for rank in sorted({ranks[name] for name in names}):
+        ranges = value_ranges(model, [name for name in names if ranks[name] == rank], calibration, [*range(rank - 1)])
+        peaks |= {name: each.peak for name, each in ranges.items()}
+    return peaks
 
 
 def _quantise(editor: GraphEditor, source: str, layers: list[_Linear], peaks: Floats) -> None:

@@ -38,6 +38,7 @@ def type1_settings(constants: dict[str, Any]) -> clip_dino.Settings:
         parts=clip_dino.Level(
             tokens=400, backgrounds=vocabulary.REMAINDERS, rivals=vocabulary.PARTS, **constants["parts"]
         ),
+        thing=constants["thing"],
         wordings=vocabulary.WORDINGS,
     )
 

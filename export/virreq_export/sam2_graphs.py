@@ -150,7 +150,9 @@ class _CrossAttention(nn.Module):
         attention = self.attention
         keys = self._split(attention.k_proj(keys) * attention.scaling)
         logits = ((keys @ self.query).flatten(0, 1) @ queries.T).unflatten(0, (self.heads, -1))
-        weights = (logits + keys @ attention.q_proj.bias.view(self.heads, -1, 1)).softmax(1)
+        # A sum, since TensorRT fails to build a product with one column here.
+        bias = (keys * attention.q_proj.bias.view(self.heads, 1, -1)).sum(2, keepdim=True)
+        weights = (logits + bias).softmax(1)
         values = self._split(attention.v_proj(values)) @ self.out + attention.o_proj.bias / self.heads
         return weights.flatten(0, 1).T @ values.flatten(0, 1)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from virreq_sdk.knowledge import Knowledge
+from virreq_sdk.knowledge_text import label_text
 from virreq_sdk.labels import Label, LabelPath
 
 
@@ -25,12 +26,9 @@ def knowledge_of(countable: Mapping[LabelPath, bool]) -> Knowledge:
         for name in path:
             level = level.setdefault(name, {})
 
-    def entries(path: LabelPath, level: dict[str, Any]) -> dict[str | Label, Any]:
-        # A Label keeps a "|" or "*" in a name as text, but only text can carry the mark of a countable part.
+    def entries(path: LabelPath, level: dict[str, Any]) -> dict[str, Any]:
         return {
-            f"{name}*" if path and not parts and countable[(*path, name)] else Label(name): entries(
-                (*path, name), parts
-            )
+            label_text(Label(name)) + "*" * bool(path and countable.get((*path, name))): entries((*path, name), parts)
             for name, parts in level.items()
         }
 

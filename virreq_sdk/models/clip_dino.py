@@ -14,7 +14,7 @@ from virreq_sdk.labels import Label, LabelPath, spoken
 from virreq_sdk.models.base import Question, TypeI
 from virreq_sdk.models.cues import SCALE, Context, Features, Queries
 from virreq_sdk.models.edges import Guide
-from virreq_sdk.models.formula import Formula
+from virreq_sdk.models.formula import Formula, softmax
 from virreq_sdk.partition import OTHERS, Scores
 from virreq_sdk.texts import unit
 
@@ -25,7 +25,9 @@ FINER = 1.4  # DINOv2's cells along a side, for each of CLIP's
 GUIDE_PIXELS = 8  # along a cell's side
 MIN_TOKENS, PIXELS_A_TOKEN = 144, 25  # a small window has too little detail to repay all the tokens
 BATCH = 64  # labels judged at once, which bounds memory
-LIMIT = 6  # on logits, so that a sure region does not push its edge into an unsure one
+CONTRAST = 1.5  # edges are snapped on sharpened shares: on logits, a sure region would push into an unsure one
+SURE = 3  # a label that is there, but peaks below this logit, is helped up
+SHARE_TO_LOGIT = 4  # the inverse of the sigmoid's slope
 ANY_PARENT, ANY_PART = "thing", "part"
 
 
@@ -38,11 +40,13 @@ class Level(BaseModel):
     presence: Formula  # the log-odds that a cell shows a label; it joins the label's region above 0
     gate: Formula  # above 0 if the label is there at all
     rank: Formula  # decides among the labels of a request
+    cover: Formula  # the same when there are no "others", and the labels are known to describe the node
 
 
 class Settings(BaseModel):
     scene: Level
     parts: Level
+    thing: list[float] = Field(min_length=384, max_length=384)  # in DINOv2's space, from surroundings to objects
     wordings: dict[str, list[str]]  # what to say in place of a word
 
 
@@ -76,19 +80,19 @@ class ClipDino(TypeI[Handle]):
 
     def scores(self, handle: Handle, question: Question) -> Scores:
         context, level = self.context(handle, question), self.level(question.path)
-        judged = [(cues["presence"], cues["gate"], level.rank(cues)) for cues in self.judge(context, question)]
+        ranking = level.rank if question.others else level.cover
+        judged = [(cues["presence"], cues["gate"], ranking(cues)) for cues in self.judge(context, question)]
         presence, gate, rank = map(np.concatenate, zip(*judged, strict=True))
         labels = np.flatnonzero(gate > 0) if question.others else np.arange(len(rank))
         maps = rank[labels] - rank[labels].max(axis=0, initial=-np.inf)
-        claims = (maps == 0) & (context.weights > 0)
         if question.others:  # the rank picks a label, and the presence weighs it against "others", whose logit is 0
-            maps += presence[labels].max(axis=0, initial=-np.inf)
-            claims &= maps > 0
-        winners = claims.any(axis=1)
-        coarse = np.clip(maps[winners], -LIMIT, LIMIT).reshape(-1, *handle.cells[::-1])
-        others = [np.zeros(handle.guide.size[::-1], np.float32)] * question.others
-        indices = [OTHERS] * question.others + labels[winners].tolist()
-        return Scores(np.stack([*others, *map(handle.guide.snap, coarse)]), tuple(indices), handle.window)
+            presence = presence[labels]
+            presence += np.maximum(SURE - context.peak(presence), 0) / (1 + len(labels))
+            maps = np.vstack([np.zeros_like(rank[:1]), maps + presence.max(axis=0, initial=-np.inf)])
+            labels = np.append(OTHERS, labels)
+        winners = np.unique(maps[:, context.weights > 0].argmax(axis=0))
+        shares = softmax(CONTRAST * maps[winners], axis=0).reshape(-1, *handle.cells[::-1])
+        return Scores(SHARE_TO_LOGIT * handle.guide.snap(shares), tuple(labels[winners].tolist()), handle.window)
 
     def evidence(self, handle: Handle, question: Question) -> Scores:
         maps = np.concatenate([cues["presence"] for cues in self.judge(self.context(handle, question), question)])
@@ -110,13 +114,17 @@ class ClipDino(TypeI[Handle]):
         inside = inside if inside.any() else np.ones_like(inside)
         level = self.level(question.path)
         words = [*level.backgrounds, *level.rivals]
+        if question.path:
+            # "Part of a car" less "part of a thing" turns the stored rivals into this parent's, with one embedding.
+            own, generic = self.texts.embed([part_of(ANY_PART, question.path[-1]), part_of(ANY_PART, ANY_PARENT)])
+            rivals = unit(self.texts.embed([part_of(word, ANY_PARENT) for word in words]) + own - generic)
+        else:
+            rivals = self.texts.embed(words)
+        thing = np.array(self.settings.thing, np.float32)
+        context = Context(handle.features, inside, rivals, len(level.backgrounds), thing)
         if not question.path:
-            handle.scene = Context(handle.features, inside, self.texts.embed(words), len(level.backgrounds))
-            return handle.scene
-        # "Part of a car" less "part of a thing" turns the stored rivals into this parent's, with one new embedding.
-        own, generic = self.texts.embed([part_of(ANY_PART, question.path[-1]), part_of(ANY_PART, ANY_PARENT)])
-        rivals = unit(self.texts.embed([part_of(word, ANY_PARENT) for word in words]) + own - generic)
-        return Context(handle.features, inside, rivals, len(level.backgrounds))
+            handle.scene = context
+        return context
 
     def judge(self, context: Context, question: Question) -> Iterator[dict[str, Floats]]:
         """The cues of each batch of labels, with "presence" and "gate" added."""
@@ -137,7 +145,7 @@ class ClipDino(TypeI[Handle]):
         names = Queries(SCALE * (names.vectors - part_centre), names.starts)
         bare = names.best(context.features.sharp)
         belonging = names.best(self.texts.embed([spoken(parent)]) - thing_centre)
-        return {"bare": bare - bare @ context.weights[:, None], "bare_peak": context.peak(bare), "belonging": belonging}
+        return {"bare": bare - context.mean(bare), "bare_peak": context.peak(bare), "belonging": belonging}
 
     @cached_property
     def _centres(self) -> list[Floats]:

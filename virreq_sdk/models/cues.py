@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from virreq_sdk.arrays import Floats, Ints
+from virreq_sdk.models.formula import softmax
 from virreq_sdk.texts import unit
 
 SCALE = 100  # CLIP's own, from cosines to logits
@@ -39,73 +40,85 @@ class Queries:
         return products if len(self.starts) == len(products) else np.maximum.reduceat(products, self.starts)
 
 
+class _Rivalry:
+    """From the rivals' (rivals, cells) logits."""
+
+    def __init__(self, logits: Floats) -> None:
+        self.typical, self.top = logits.mean(axis=0, keepdims=True), logits.max(axis=0, keepdims=True)
+        self.odds = np.exp(logits - self.top)
+        self.shares = self.odds / self.odds.sum(axis=0)
+
+    def among(self, chosen: Floats) -> Floats:
+        """A soft maximum of the logits of the rivals that each row marks with 1."""
+        maxima: Floats = self.top + np.log(chosen @ self.odds[: chosen.shape[1]] + 1e-9)
+        return maxima
+
+
 class Context:
     """A node's cells, and how they answer to the rival words. The first `backgrounds` rivals name surroundings."""
 
-    def __init__(self, features: Features, inside: Floats, rivals: Floats, backgrounds: int) -> None:
+    def __init__(self, features: Features, inside: Floats, rivals: Floats, backgrounds: int, thing: Floats) -> None:
+        """`inside` is the share of each cell that the node covers, and `thing` a direction in DINOv2's space."""
         self.features, self.rivals, self.backgrounds = features, rivals, backgrounds
         self.weights = inside / inside.sum()
         self.outside = np.where(inside >= 0.5 * inside.max(), 0, -1e3).astype(np.float32)  # added, it hides a cell
         self.centre = rivals.mean(axis=0)
-        self.logits = SCALE * rivals @ features.sharp.T  # (rivals, cells)
-        self.typical, self.top = self.logits.mean(axis=0), self.logits.max(axis=0)
-        self.odds = np.exp(self.logits - self.top)
+        self.sharp, self.smooth = (_Rivalry(SCALE * rivals @ cells.T) for cells in (features.sharp, features.smooth))
+        self.thingness = features.dino @ thing
 
     def cues(self, queries: Queries) -> dict[str, Floats]:
-        """Arrays of shape (labels, cells), (labels, 1) or (cells,)."""
-        features = self.features
-        logit = SCALE * queries.best(features.sharp)
-        margin = logit - self.typical
-        smooth = SCALE * queries.best(features.smooth) - self.typical
+        """Arrays of shape (labels, cells), (labels, 1) or (1, cells)."""
+        features, rivalry, split = self.features, self.sharp, self.backgrounds
+        logit, smooth = (SCALE * queries.best(cells) for cells in (features.sharp, features.smooth))
         meaning = Queries(unit(queries.vectors - self.centre), queries.starts).best(unit(self.rivals - self.centre))
-        lead = logit - self.top - np.log((meaning < SAME_MEANING).astype(np.float32) @ self.odds + 1e-9)
-        # How near in meaning the rivals that a cell prefers are. This finds "animal" where "dog" wins.
-        kin = np.maximum(meaning, 0) @ self.odds / self.odds.sum(axis=0)
-        foreground = logit - self.logits[: self.backgrounds].max(axis=0)
+        related, unrelated = np.maximum(meaning, 0), (meaning < SAME_MEANING).astype(np.float32)
+        maps = {
+            "margin": logit - rivalry.typical,
+            "lead": logit - rivalry.among(unrelated),
+            "smooth_lead": smooth - self.smooth.among(unrelated),
+            "foreground": logit - rivalry.among(unrelated[:, :split]),
+            # How near in meaning the rivals that a cell prefers are. This finds "animal" where "dog" wins.
+            "kin": related @ rivalry.shares,
+        }
+        margin, lead = maps["margin"], maps["lead"]
+        peaks = {f"{name}_peak": self.peak(each) for name, each in maps.items()}
         whole, whole_rivals = SCALE * queries.best(features.whole[None]), SCALE * self.rivals @ features.whole
-        centred = margin - self._mean(margin)
+        centred, best_cells = margin - self.mean(margin), softmax(lead + self.outside)
+        own_thingness = best_cells @ self.thingness[:, None]
         return {
-            "margin": margin,
-            "margin_peak": self.peak(margin),
-            "margin_mean": self._mean(margin),
-            "margin_standardised": centred / np.sqrt(self._mean(centred**2) + 1e-4),
-            "smooth": smooth,
-            "smooth_mean": self._mean(smooth),
-            "centred": logit - self._mean(logit),
-            "lead": lead,
-            "lead_peak": self.peak(lead),
-            "lead_drop": lead - self.peak(lead),
-            "kin": kin,
-            "kin_peak": self.peak(kin),
-            "foreground": foreground,
-            "foreground_peak": self.peak(foreground),
-            "like_margin": self._likeness(2 * margin),
-            "like_lead": self._likeness(lead),
-            "clarity": self.top - self.typical,
+            **maps,
+            **peaks,
+            "margin_mean": self.mean(margin),
+            "margin_standardised": centred / np.sqrt(self.mean(centred**2) + 1e-4),
+            "smooth": smooth - rivalry.typical,
+            "centred": logit - self.mean(logit),
+            "lead_drop": lead - peaks["lead_peak"],
+            "like_margin": self._likeness(softmax(2 * margin + self.outside)),
+            "like_lead": self._likeness(best_cells),
+            "clarity": rivalry.top - rivalry.typical,
+            "background": rivalry.shares[:split].sum(axis=0, keepdims=True),
+            "thingness": self.thingness[None],
+            "own_thingness": own_thingness,
+            "thingness_gap": np.abs(self.thingness - own_thingness),
             "whole": whole - whole_rivals.mean(),
             "whole_lead": whole - np.sort(whole_rivals)[-5:].mean(),
-            "whole_kin": np.maximum(meaning, 0) @ _softmax(whole_rivals)[:, None],
+            "whole_kin": related @ softmax(whole_rivals)[:, None],
             "commonness": SCALE * queries.best(self.centre[None]),
             "nearest": meaning.max(axis=1, keepdims=True),
+            "stuffness": (meaning[:, :split].max(axis=1) - meaning[:, split:].max(axis=1))[:, None],
         }
 
     def peak(self, maps: Floats) -> Floats:
         peaks: Floats = (maps + self.outside).max(axis=1, keepdims=True)
         return peaks
 
-    def _mean(self, maps: Floats) -> Floats:
+    def mean(self, maps: Floats) -> Floats:
         return maps @ self.weights[:, None]
 
-    def _likeness(self, maps: Floats) -> Floats:
-        """How much each cell looks, to DINOv2, like the cells where a map is highest."""
-        return unit(_softmax(maps + self.outside) @ self._looks) @ self._looks.T
+    def _likeness(self, best_cells: Floats) -> Floats:
+        """How much each cell looks, to DINOv2, like a weighted mean of some."""
+        return unit(best_cells @ self._looks + 1e-9) @ self._looks.T
 
     @cached_property
     def _looks(self) -> Floats:
         return unit(self.features.dino - self.weights @ self.features.dino + 1e-6)
-
-
-def _softmax(logits: Floats) -> Floats:
-    odds = np.exp(np.maximum(logits - logits.max(axis=-1, keepdims=True), -30))  # denormal numbers are slow
-    shares: Floats = odds / odds.sum(axis=-1, keepdims=True)
-    return shares

@@ -5,8 +5,9 @@ import numpy as np
 
 from virreq_sdk.arrays import Array, Floats, Pixels
 
-RADIUS = 5  # in half-size pixels
-FLATNESS = 1e-3  # colour differences with less variance than this, on a scale of 0 to 1, are not edges
+RADIUS = 4  # in half-size pixels
+PASSES = 3  # a few small windows follow an outline better than one large one
+FLATNESS = 1e-4  # colour differences with less variance than this, on a scale of 0 to 1, are not edges
 
 
 class Guide:
@@ -24,16 +25,30 @@ class Guide:
         self.inverse = cofactors / (cofactors[0] * covariance[0]).sum(axis=0)
 
     def snap(self, coarse: Floats) -> Floats:
-        """A (rows, columns) map at the guide's size. Around each pixel, it becomes a linear function of colour."""
-        values = cv2.resize(coarse, self.half)
-        mean = _blur(values)
-        slopes = (self.inverse * (_blur(self.small * values) - self.mean * mean)).sum(axis=1)
-        snapped: Array = cv2.resize(_blur(mean - (slopes * self.mean).sum(axis=0)), self.size)
-        for slope, colour in zip(_blur(slopes), self.colours, strict=True):
-            cv2.accumulateProduct(cv2.resize(slope, self.size), colour, snapped)
+        """(n, rows, columns) shares that add up to 1, at the guide's size."""
+        snapped = np.empty((len(coarse), *self.size[::-1]), np.float32)
+        for shares, out in zip(coarse[1:], snapped[1:], strict=True):
+            values: Array = cv2.resize(shares, self.half)
+            for _ in range(PASSES - 1):
+                slopes, offset = self._fit(values)
+                values = np.einsum("cyx,cyx->yx", slopes, self.small) + offset
+            slopes, offset = self._fit(values)
+            cv2.resize(offset, self.size, out)
+            for slope, colour in zip(slopes, self.colours, strict=True):
+                cv2.accumulateProduct(cv2.resize(slope, self.size), colour, out)
+        snapped[0] = 1 - snapped[1:].sum(axis=0)  # the filter is linear, so the first map is what the rest leave
         return snapped
+
+    def _fit(self, values: Floats) -> tuple[Floats, Floats]:
+        """Around each pixel, the linear function of colour that best matches the values."""
+        mean = _blur(values)
+        slopes = np.einsum("cdyx,dyx->cyx", self.inverse, _blur(self.small * values) - self.mean * mean)
+        return _blur(slopes), _blur(mean - np.einsum("cyx,cyx->yx", slopes, self.mean))
 
 
 def _blur(planes: Array) -> Floats:
-    blurred = [cv2.blur(plane, (2 * RADIUS + 1,) * 2) for plane in planes.reshape(-1, *planes.shape[-2:])]
-    return np.reshape(blurred, planes.shape)
+    planes = np.ascontiguousarray(planes)
+    blurred = np.empty_like(planes)
+    for index in np.ndindex(planes.shape[:-2]):
+        cv2.blur(planes[index], (2 * RADIUS + 1,) * 2, blurred[index])
+    return blurred

@@ -40,3 +40,9 @@ class Formula(BaseModel):
 def sigmoid(logits: Floats) -> Floats:
     probabilities: Floats = 0.5 + 0.5 * np.tanh(0.5 * logits)
     return probabilities
+
+
+def softmax(logits: Floats, axis: int = -1) -> Floats:
+    odds = np.exp(np.maximum(logits - logits.max(axis, keepdims=True), -30))  # denormal numbers are slow
+    shares: Floats = odds / odds.sum(axis, keepdims=True)
+    return shares

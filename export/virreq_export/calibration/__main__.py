@@ -19,17 +19,18 @@ from virreq_sdk.models.formula import Formula
 from virreq_sdk.progress import steps
 
 OBJECT_IMAGES, SCENE_IMAGES, PART_IMAGES, PART_CLICK_IMAGES = 150, 30, 75, 20
-SCENE_WEIGHT = 0.15  # beside the objects' 1: the street scenes are much alike
 
 
 def fit_regions(family: clip_dino.ClipDino, objects: Dataset, scenes: Dataset, parts: list[Dataset]) -> dict[str, Any]:
-    sets = [
-        (list(regions.scene_examples(family, objects, OBJECT_IMAGES)), 1.0),
-        (list(regions.scene_examples(family, scenes, SCENE_IMAGES)), SCENE_WEIGHT),
-    ]
+    thing = family.settings.thing = regions.fit_thing(family, objects)
+    scene = regions.fit_scene(
+        list(regions.scene_examples(family, objects, OBJECT_IMAGES)),
+        list(regions.scene_examples(family, scenes, SCENE_IMAGES)),
+        list(regions.surroundings_examples(family, objects, OBJECT_IMAGES)),
+    )
     part_sets = [list(regions.part_examples(family, dataset, PART_IMAGES)) for dataset in parts]
     anatomy = list(regions.anatomy_examples(family, objects))
-    return {"scene": regions.fit_scene(sets), "parts": regions.fit_parts(part_sets, anatomy)}
+    return {"thing": thing, "scene": scene, "parts": regions.fit_parts(part_sets, anatomy)}
 
 
 def fit_instances(recognizer: Recognizer, objects: Dataset, parts: list[Dataset]) -> dict[str, Formula]:

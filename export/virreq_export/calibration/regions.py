@@ -1,7 +1,7 @@
 """Fits how the default Type-I family judges labels, in scenes and inside objects."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,8 +15,10 @@ from virreq_sdk.models.clip_dino import ClipDino
 from virreq_sdk.models.formula import Formula
 from virreq_sdk.tree import Node
 
-SCENE_PRESENCE = """margin smooth lead kin clarity like_margin like_lead foreground margin_peak margin_mean lead_peak
-    kin_peak foreground_peak whole whole_lead whole_kin commonness nearest""".split()
+SCENE_PRESENCE = """margin smooth lead smooth_lead kin foreground like_margin like_lead clarity background thingness
+    thingness_gap own_thingness margin_mean margin_peak lead_peak smooth_lead_peak kin_peak foreground_peak whole
+    whole_lead whole_kin commonness nearest stuffness""".split()
+SCENE_COVER = "margin smooth margin_mean like_margin thingness_gap".split()
 SCENE_RANK = "presence margin smooth lead margin_mean margin_peak whole like_margin".split()
 # There are few part names to learn from. With more cues, or rectified terms, the fit learns those names by heart and
 # does worse on others.
@@ -25,8 +27,8 @@ PARTS_RANK = "margin smooth margin_mean lead like_margin bare".split()
 PARTS_GATE = "lead_peak bare_peak belonging".split()
 
 # Log-odds are moved by this much: the best overlap comes from taking cells that are less likely than not.
-SCENE_JOIN, PARTS_JOIN = 1.0, 1.3
-SCENE_PEAK = 0.6  # a label is there if its presence passes this somewhere
+SCENE_JOIN, PARTS_JOIN = 1.2, 1.2
+SCENE_PEAK = 0.4  # a label is there if its presence passes this somewhere
 PARTS_RECALL = 0.95  # the share of visible parts that the gate lets through
 
 WIDE_WORDS = {
@@ -39,6 +41,8 @@ WIDE_WORDS = {
     "appliance": "microwave, oven, toaster, refrigerator",
     "tableware": "wine glass, cup, fork, knife, spoon, bowl",
 }
+SURROUNDINGS = """sky, wall, floor, ceiling, road, grass, trees, water, snow, sand, building, mountain, fence, dirt,
+    curtain, cabinet, table""".replace(",", " ").split()
 # Objects, parts that they nearly always show, and parts that they never have.
 ANATOMY = [
     ("dog, cat, horse, cow, sheep, elephant, bear, zebra, giraffe", "head, ear, leg", "wheel, door, keyboard, handle"),
@@ -71,8 +75,10 @@ def example(family: ClipDino, node: Node, truth: dict[str, Mask], rivalling: int
     handle = family.encode(node.scene.photo, family.window(node.scene.box, node.box))
     context = family.context(handle, question)
     batches, inside = list(family.judge(context, question)), context.outside == 0
-    cues = {name: np.concatenate([np.atleast_2d(batch[name]) for batch in batches]) for name in batches[0]}
-    cues["clarity"] = cues["clarity"][:1]  # the same for all labels
+    # A cue of one row is the same for all labels.
+    cues = {
+        name: np.concatenate([b[name] for b in batches]) if len(cue) > 1 else cue for name, cue in batches[0].items()
+    }
     shares = np.stack([mask.coverage(handle.window, handle.cells).ravel()[inside] for mask in truth.values()])
     return Example({name: cue[:, inside] if cue.shape[1] > 1 else cue for name, cue in cues.items()}, shares, rivalling)
 
@@ -90,6 +96,39 @@ def scene_examples(family: ClipDino, dataset: Dataset, count: int) -> Iterator[E
         scene = dataset[index]
         truth = {name: _masks(scene, members) for name, members in ({name: [name] for name in names} | kinds).items()}
         yield example(family, scene, truth, len(names))
+
+
+def surroundings_examples(family: ClipDino, dataset: Dataset, count: int) -> Iterator[Example]:
+    """Model-labelled stuff: what is no labelled object goes to the word that CLIP prefers there.
+
+    Objects alone would teach that large, plain areas are never asked for.
+    """
+    words = family.texts.embed(SURROUNDINGS)
+    for index in spread(dataset, count):
+        scene = dataset[index]
+        assert scene.photo
+        handle = family.encode(scene.photo, scene.box)
+        objects = Mask.union(child.shape for child in scene.children).coverage(scene.box, handle.cells).ravel()
+        truth = np.eye(len(words), dtype=np.float32)[(handle.features.smooth @ words.T).argmax(axis=1)].T * (
+            1 - objects
+        )
+        clear = (truth.mean(axis=1) > 0.08) | ~truth.any(axis=1)  # a small share is as often CLIP's mistake
+        names = [word for word, kept in zip(SURROUNDINGS, clear, strict=True) if kept]
+        yield replace(example(family, scene, dict.fromkeys(names, scene.shape), len(names)), truth=truth[clear])
+
+
+def fit_thing(family: ClipDino, dataset: Dataset) -> list[float]:
+    """Ridge regression from a cell's DINOv2 feature to the share of it that any labelled object covers."""
+    features, shares = [], []
+    for scene in dataset:
+        assert scene.photo
+        handle = family.encode(scene.photo, scene.box)
+        features.append(handle.features.dino[::3])
+        shares.append(
+            Mask.union(child.shape for child in scene.children).coverage(scene.box, handle.cells).ravel()[::3]
+        )
+    x, y = (rows - rows.mean(axis=0) for rows in map(np.concatenate, (features, shares)))
+    return [round(value, 3) for value in np.linalg.solve(x.T @ x + 10 * np.eye(x.shape[1]), x.T @ y).tolist()]
 
 
 def part_examples(family: ClipDino, dataset: Dataset, count: int) -> Iterator[Example]:
@@ -116,11 +155,15 @@ def spread(dataset: Dataset, count: int) -> range:
     return range(0, len(dataset), max(1, len(dataset) // count))
 
 
-def fit_scene(sets: Sequence[tuple[list[Example], float]]) -> dict[str, Formula]:
-    """Each set of examples comes with its weight."""
+def fit_scene(objects: list[Example], scenes: list[Example], surroundings: list[Example]) -> dict[str, Formula]:
+    sets = [(objects, 1), (scenes, 0.15), (surroundings, 0.3)]  # street scenes are much alike, and model labels noisy
     presence = shifted(_fit_presence(sets, SCENE_PRESENCE, absent=10, hidden=16), SCENE_JOIN)
-    gate = Formula(cues=["presence_peak"], linear=[1, -SCENE_PEAK])
-    return {"presence": presence, "gate": gate, "rank": _fit_rank([each for each, _ in sets], SCENE_RANK, presence)}
+    return {
+        "presence": presence,
+        "gate": Formula(cues=["presence_peak"], linear=[1, -SCENE_PEAK]),
+        "rank": _fit_rank([objects, scenes], SCENE_RANK, presence),
+        "cover": _fit_rank([scenes], SCENE_COVER, presence),
+    }
 
 
 def fit_parts(sets: Sequence[list[Example]], anatomy: list[Example]) -> dict[str, Formula]:
@@ -137,7 +180,8 @@ def fit_parts(sets: Sequence[list[Example]], anatomy: list[Example]) -> dict[str
     gate = fit(PARTS_GATE, inputs, targets, weights, log_odds)
     logits = gate(dict(zip(PARTS_GATE, inputs[targets].T, strict=True)))
     bar = np.quantile(logits, 1 - PARTS_RECALL, weights=weights[targets], method="inverted_cdf")
-    return {"presence": presence, "gate": shifted(gate, -float(bar)), "rank": _fit_rank(sets, PARTS_RANK, presence)}
+    rank = _fit_rank(sets, PARTS_RANK, presence)
+    return {"presence": presence, "gate": shifted(gate, -float(bar)), "rank": rank, "cover": rank}
 
 
 def _fit_presence(
