@@ -21,7 +21,11 @@ TRAIN = ["accelerate>=1.10", "tensorboard>=2.18"]
 NVRTC = ["cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14", "nvtx"]
 GPU = ["onnxruntime-gpu[cuda,cudnn]>=1.27", OPENCV, "pycuda>=2026.1", *NVRTC]
 DATASETS = ["scipy>=1.13"]
+SERVE = ["fastapi>=0.115", "uvicorn>=0.30", "prometheus_client>=0.20"]
+RAY = ["ray[data]>=2.50"]
+SUPERVISION = ["supervision>=0.34"]  # older ones bring an OpenCV wheel of their own
 TOOLS = [
+    *("playwright>=1.50", "schemathesis>=4.0", "requests"),
     *("pytest>=8", "hypothesis>=6.100", "ruff>=0.12", "mypy>=1.16", "types-PyYAML"),
     *("psutil", "pillow-heif", "scikit-learn", "hotcoco>=1.3"),
     # These compile the kernels and build the engines without a GPU.
@@ -39,7 +43,7 @@ setup(
     python_requires=">=3.10",
     packages=[*find_packages(include=["virreq_sdk*"]), *find_packages("export"), *find_packages("training")],
     package_dir={"virreq_export": "export/virreq_export", "virreq_training": "training/virreq_training"},
-    package_data={"": ["py.typed", "*.json", "*.yaml", "configs/*.yaml", "*.cu", "*.html"]},
+    package_data={"": ["py.typed", "*.json", "*.yaml", "configs/*.yaml", "*.cu", "page/*"]},
     install_requires=[
         "numpy>=2.0",
         "Pillow>=11.0",
@@ -59,7 +63,11 @@ setup(
         "datasets": DATASETS,
         "export": EXPORT,
         "train": [*EXPORT, *TRAIN],
-        "dev": [*CPU, *DATASETS, *EXPORT, *TRAIN, *TOOLS],
+        "serve": SERVE,
+        "ray": RAY,
+        "supervision": SUPERVISION,
+        "hub": ["huggingface_hub>=1.0"],
+        "dev": [*CPU, *SERVE, *RAY, *SUPERVISION, *DATASETS, *EXPORT, *TRAIN, *TOOLS],
     },
     entry_points={
         "console_scripts": ["virreq = virreq_sdk.cli:main"],

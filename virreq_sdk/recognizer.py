@@ -1,14 +1,17 @@
 """The entry point: a bundle, loaded on a device."""
 
 import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from virreq_sdk.backends import Backend, open_backend
+from virreq_sdk.batch import Batch, Outcome
 from virreq_sdk.bundle import Bundle
-from virreq_sdk.default_bundle import default_bundle
 from virreq_sdk.errors import InputError
 from virreq_sdk.files import PathLike
 from virreq_sdk.formats import tree_file
 from virreq_sdk.geometry import Size
+from virreq_sdk.hub import bundle_folder
 from virreq_sdk.images import Channels, ImageSource, Photo
 from virreq_sdk.knowledge import Knowledge
 from virreq_sdk.models import open_families
@@ -32,7 +35,7 @@ class Recognizer:
     def load(
         cls, bundle: PathLike | None = None, device: str = "auto", threads: int | None = None, effort: str = "balanced"
     ) -> "Recognizer":
-        """Load a bundle's folder, or the default bundle, which is built on first use.
+        """Load a bundle's folder, a Hugging Face repository, or the default bundle, which is built on first use.
 
         `threads` bounds the CPU threads that one graph uses; by default it takes a thread for each core.
         """
@@ -40,7 +43,7 @@ class Recognizer:
             raise InputError(f"effort is one of {', '.join(map(repr, EFFORTS))}, not {effort!r}")
         if threads is not None and not (isinstance(threads, int) and threads >= 1):
             raise InputError(f"threads is a whole number from 1 up, not {threads!r}")
-        opened = Bundle(default_bundle() if bundle is None or bundle == "default" else bundle)
+        opened = Bundle(bundle_folder(bundle))
         if not opened.trained:
             warnings.warn(f"the bundle {opened.folder} is UNTRAINED: its masks mean nothing", stacklevel=2)
         return cls(open_backend(opened, device, threads))
@@ -82,6 +85,18 @@ class Recognizer:
     def warmup(self, size: Size, knowledge: Knowledge | PathLike) -> None:
         """Do every build, embedding and allocation for frames of (width, height) now, so that no frame stalls."""
         warmup(self, size, knowledge)
+
+    def parse_many(
+        self,
+        sources: PathLike | Iterable[PathLike],
+        knowledge: Knowledge | PathLike,
+        out: PathLike | None = None,
+        *,
+        workers: int | None = None,
+        **options: Any,
+    ) -> Iterator[Outcome]:
+        """Parse files, folders, globs and videos as `virreq parse` does, while you iterate. `Batch` has the options."""
+        return Batch(sources, knowledge, out, **options).run(lambda: self, workers)
 
     def restore(self, path: PathLike, image: ImageSource | None = None) -> Scene:
         """Open a saved tree. Its image is looked for only inside the tree's folder; requests need it."""

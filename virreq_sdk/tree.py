@@ -181,6 +181,11 @@ class Node:
             lines += [branch + first, *(stem + line for line in rest)]
         return "\n".join(lines)
 
+    def _repr_html_(self) -> str:
+        from virreq_sdk.notebook import as_html
+
+        return as_html(self)
+
     def _summary(self) -> str:
         score = "" if self.score is None else f", score {self.score:.2f}"
         return f"{self.label} ({self.kind} {self.id}, {self.area:,} px{score})"
@@ -201,6 +206,18 @@ class Node:
         checked = None if label is None else Label.of(label)
         with self._request() as responder:
             return responder.probe(self, pixel, checked) if self.shape.holds(pixel) else None
+
+    def probe_box(self, box: Iterable[float], label: str | None = None) -> Node:
+        """Add the instance that fills a box, such as a detector's. A region lends its label."""
+        frame = checked_box(box, self.scene.box)
+        name = label if label is not None else self.label if self.kind == "region" else UNNAMED
+        with self._request():
+            instance = self.attach(Mask.full(frame) & self.shape, name, "instance")
+            try:
+                return instance.refine(box=frame)
+            except BaseException:
+                instance.discard()
+                raise
 
     def refine(
         self,
@@ -252,6 +269,13 @@ class Node:
             raise InputError(f"the mask for {name!r} is empty")
         with self._changing():
             return self.add(shape, name, kind, origin="user")
+
+    def rename(self, label: str) -> None:
+        """Correct the label. A region's instances follow it; an instance leaves the region of its old label."""
+        from virreq_sdk.editing import rename
+
+        with self._changing():
+            rename(self, checked_name(label))
 
     def remove(self) -> None:
         """Take this node out, with all below it. If a model made it, its parent remembers it as a mistake."""

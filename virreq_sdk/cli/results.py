@@ -1,89 +1,29 @@
-"""Where a command's results go, what they may replace, and how they are printed."""
+"""How a command on one image hands over its tree."""
 
-import io
 import json
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
-from virreq_sdk.errors import InputError
-from virreq_sdk.files import same_file, write_file
+from virreq_sdk.batch.results import Files, check_writable, is_tree_name
 from virreq_sdk.formats import tree_file
 from virreq_sdk.tree import Scene
 
-PICTURE_SUFFIX = ".virreq.png"  # marks a picture as ours: it may be replaced, and is never parsed
-
-
-class EditedTreeError(InputError):
-    """A result would replace a person's work."""
+__all__ = ["Result", "check_writable", "is_tree_name", "print_tree"]
 
 
 @dataclass(frozen=True)
-class Result:
-    """The files for one source."""
-
-    source: Path
-    tree: Path | None
-    picture: Path | None
-
-    @classmethod
-    def at(cls, source: Path, out: Path | None, picture: bool, name: Path | None = None) -> "Result":
-        """`out` is a .json file, or a folder. There the source keeps its suffix, so a.jpg and a.png stay apart."""
-        if out is None:
-            return cls(source, None, None)
-        name = name or Path(source.name)
-        tree = out if is_tree_name(out) else out / (name if is_tree_name(name) else f"{name}.json")
-        return cls(source, tree, tree.with_suffix(PICTURE_SUFFIX) if picture else None)
-
-    def check(self) -> None:
-        """Refuse to replace anything but what `parse` made and nobody changed."""
-        for path in filter(None, [self.tree, self.picture]):
-            if same_file(path, self.source):
-                raise InputError(f"{path} is the input, which is never overwritten: choose another --out")
-            if path.is_symlink():
-                raise InputError(f"{path} is a link to another file, which is not overwritten: choose another --out")
-        check_writable(self.tree)
-        if self.tree and self.tree.exists():
-            try:
-                scene = tree_file.load(self.tree)
-            except InputError as error:
-                raise InputError(f"{error}. It is not overwritten: move it, or choose another --out") from None
-            asked_by_hand = any(request.knowledge is None for node in scene.walk() for request in node.requests)
-            if scene.edited or asked_by_hand or tree_file.changed_outside(self.tree):
-                raise EditedTreeError(f"{self.tree} holds a person's work, and is kept: delete it or change --out")
-
+class Result(Files):
     def deliver(self, scene: Scene, as_json: bool) -> None:
         """Write the files, and print the tree."""
         self.check()  # again, since somebody may have saved there while the models ran
         if self.tree:
             scene.save(self.tree)
-        if self.picture:
-            buffer = io.BytesIO()
-            scene.render().save(buffer, "PNG", compress_level=1)
-            write_file(self.picture, buffer.getvalue())
+        self.draw(scene)
         if as_json:
-            print(json.dumps({"files": self._names(), **tree_file.to_dict(scene)}), flush=True)
+            print(json.dumps({"files": self.names(), **tree_file.to_dict(scene)}), flush=True)
         else:
-            written = " and ".join(map(str, filter(None, [self.tree, self.picture])))
-            print(f"{self.source}\n{scene}" + f"\nWrote {written}" * bool(written), flush=True)
-
-    def print_outcome(self, key: str, message: object) -> None:
-        """For scripts: why this source has no new tree."""
-        print(json.dumps({"files": self._names(), key: str(message)}), flush=True)
-
-    def _names(self) -> dict[str, str | None]:
-        return {role: path and str(path) for role, path in vars(self).items()}
+            print_tree(self, scene)
 
 
-def is_tree_name(path: Path) -> bool:
-    return path.suffix.lower() == ".json"
-
-
-def check_writable(out: Path | None) -> None:
-    """Find out before the models run, and without making anything yet."""
-    if out is None:
-        return
-    out = out.absolute()
-    folder = next(path for path in (out.parents if is_tree_name(out) else [out, *out.parents]) if path.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
-        raise InputError(f"{folder} is not a folder that can be written to: choose another --out")
+def print_tree(files: Files, scene: Scene, verb: str = "Wrote") -> None:
+    written = " and ".join(map(str, filter(None, [files.tree, files.picture])))
+    print(f"{files.source}\n{scene}" + f"\n{verb} {written}" * bool(written), flush=True)

@@ -1,47 +1,15 @@
-"""What the commands read: image files, folders of them, and saved trees."""
+"""What the commands read: image files, saved trees, and the nodes in them."""
 
-import os
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from virreq_sdk.cli import complain
-from virreq_sdk.cli.results import PICTURE_SUFFIX, is_tree_name
-from virreq_sdk.errors import InputError, MissingFileError
+from virreq_sdk.batch.results import is_tree_name
+from virreq_sdk.batch.sources import image_files
+from virreq_sdk.errors import InputError
 from virreq_sdk.formats import tree_file
-from virreq_sdk.images import SUFFIXES, Photo
+from virreq_sdk.images import Photo
 from virreq_sdk.tree import Node, Scene
 
-
-def image_files(sources: Sequence[Path]) -> dict[Path, Path]:
-    """Each image once, by a name of its own: its path from the deepest folder that holds all the sources.
-
-    A file that was named but is missing stays in, to be reported in its turn.
-    """
-    absolute = {source: Path(os.path.abspath(source)) for source in sources}  # noqa: PTH100 - links keep their names
-    root = os.path.commonpath([path if path.is_dir() else path.parent for path in absolute.values()])
-    files = {
-        Path(os.path.relpath(file, root)): file
-        for source in absolute
-        for file in (_images_in(source) if source.is_dir() else [source])
-        if not file.name.lower().endswith(PICTURE_SUFFIX)
-    }
-    if not files:
-        raise MissingFileError(f"no images in {', '.join(map(str, sources))} (virreq's own pictures do not count)")
-    return files
-
-
-def _images_in(folder: Path) -> Iterator[Path]:
-    """Hidden files and folders are passed over: they hold thumbnails and the `._` companions that macOS leaves."""
-    for entry in sorted(folder.iterdir()):
-        if entry.name.startswith("."):
-            continue
-        if entry.is_dir() and not entry.is_symlink():
-            try:
-                yield from _images_in(entry)
-            except PermissionError:
-                complain(f"{entry} is passed over: no permission to read it")
-        elif entry.suffix.lower() in SUFFIXES:
-            yield entry
+__all__ = ["chosen_nodes", "image_files", "open_scene"]
 
 
 def open_scene(source: Path, image: Path | None) -> Scene:

@@ -1,63 +1,78 @@
 """`virreq parse`."""
 
+import json
+from collections import Counter
 from functools import cache
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from virreq_sdk.batch import Batch, Outcome
 from virreq_sdk.cli import complain, options
-from virreq_sdk.cli.results import EditedTreeError, Result, check_writable, is_tree_name
-from virreq_sdk.cli.sources import image_files
-from virreq_sdk.errors import InputError
-from virreq_sdk.images import Photo
+from virreq_sdk.cli.results import print_tree
 from virreq_sdk.parsing import MIN_AREA, MIN_SCORE
-from virreq_sdk.progress import track
 from virreq_sdk.recognizer import Recognizer
 
 
 def parse(
-    sources: Annotated[list[Path], typer.Argument(help="Images, and folders to search for images.", readable=False)],
+    sources: Annotated[list[Path], typer.Argument(help="Images, videos, folders and quoted globs.", readable=False)],
     things: options.ThingsOption = None,
     stuff: options.StuffOption = None,
     knowledge: options.KnowledgeOption = None,
     out: Annotated[Path, typer.Option(help="The folder for results, or a .json file for one.")] = Path(
         "virreq-results"
     ),
+    every: Annotated[int | None, typer.Option(min=1, help="Take every Nth frame of videos, in folders too.")] = None,
     min_score: Annotated[float, typer.Option(min=0, max=1, help="Leave out instances that score less.")] = MIN_SCORE,
     min_area: Annotated[int, typer.Option(min=0, help="Leave out nodes of fewer pixels.")] = MIN_AREA,
     strict: Annotated[bool, typer.Option("--strict", help="Cut instances to their region, as the paper does.")] = False,
     picture: options.PictureOption = True,
+    workers: Annotated[int | None, typer.Option(min=1, help="Images in the models at once, or Ray actors.")] = None,
+    ray: Annotated[bool, typer.Option("--ray", help="Run on Ray Data: locally, or where RAY_ADDRESS says.")] = False,
+    ray_address: Annotated[str | None, typer.Option(help="Run on this Ray cluster, such as auto.")] = None,
     as_json: options.JsonOption = False,
     bundle: options.BundleOption = None,
     device: options.DeviceOption = "auto",
     threads: options.ThreadsOption = None,
 ) -> None:
-    """Find the whole tree of each image: regions, instances, and their parts."""
+    """Find the whole tree of each image: regions, instances, and their parts. Run it again to resume."""
     chosen = options.chosen_knowledge(knowledge, things, stuff)
-    results = [Result.at(file, out, picture, name) for name, file in image_files(sources).items()]
-    many = len(results) > 1
-    if many and is_tree_name(out):
-        raise InputError(f"--out names one file, but there are {len(results)} images: name a folder")
-    check_writable(out)
-    recognizer = cache(lambda: Recognizer.load(bundle, device, threads))
-    if many:
-        recognizer()  # before the bar appears, since a first build shows its own progress
-    failed = 0
-    for result in track(results, "Parsing") if many else results:
-        try:
-            result.check()
-            photo = Photo.open(result.source)
-            with recognizer().parse(photo, chosen, min_score=min_score, min_area=min_area, strict=strict) as scene:
-                result.deliver(scene, as_json)
-        except BrokenPipeError:
-            raise
-        except (InputError, OSError) as error:
-            kept = isinstance(error, EditedTreeError)
-            failed += not kept
-            complain(error)
-            if as_json:
-                result.print_outcome("kept" if kept else "error", error)
-    if failed and many:
-        complain(f"{failed} of {len(results)} images failed")
-    raise typer.Exit(1 if failed else 0)
+    batch = Batch(
+        sources, chosen, out, every=every, picture=picture, min_score=min_score, min_area=min_area, strict=strict
+    )
+    if ray or ray_address:
+        outcomes = batch.run_on_ray(bundle, device, threads, workers, ray_address)
+    else:
+        recognizer = cache(lambda: Recognizer.load(bundle, device, threads))
+        if batch.many:
+            recognizer()  # before the bar appears, since a first build shows its own progress
+        outcomes = batch.run(recognizer, workers)
+    counts = Counter[str]()
+    for outcome in outcomes:
+        counts[outcome.status] += 1
+        _report(outcome, batch.many, as_json)
+    if batch.summary and not as_json:
+        print(f"Wrote {batch.summary}")
+    if counts["current"] and batch.many:
+        complain(f"{counts['current']} of {counts.total()} results were up to date")
+    if counts["failed"] and batch.many:
+        complain(f"{counts['failed']} of {counts.total()} images failed")
+    raise typer.Exit(1 if counts["failed"] else 0)
+
+
+def _report(outcome: Outcome, many: bool, as_json: bool) -> None:
+    if outcome.message:
+        complain(outcome.message)
+    if as_json:
+        line: dict[str, Any] = {"files": outcome.files.names(), "status": outcome.status, "frame": outcome.frame}
+        if outcome.message:
+            line["kept" if outcome.status == "kept" else "error"] = outcome.message
+        elif outcome.files.tree:
+            line |= json.loads(outcome.files.tree.read_bytes())
+        print(json.dumps(line), flush=True)
+    elif not outcome.message:
+        if outcome.scene and not many:
+            print_tree(outcome.files, outcome.scene, "Wrote" if outcome.status == "parsed" else "Up to date:")
+        else:
+            print(f"{outcome.name}: {outcome.findings}", flush=True)
