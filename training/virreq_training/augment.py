@@ -28,7 +28,7 @@ class View:
     @classmethod
     def draw(cls, image: Size, usual: Size, settings: Augmentation, random: np.random.Generator) -> "View":
         """`usual` is the size at which the network sees this image in use."""
-        scale = random.uniform(*sorted(settings.scales))
+        scale = random.uniform(min(settings.scales), max(settings.scales))
         width, height = (max(1, round(side * scale)) for side in usual)
         crop = Box(0, 0, *settings.crop)
         x, y = (int(random.integers(max(0, spare) + 1)) for spare in (width - crop.width, height - crop.height))
@@ -70,4 +70,4 @@ def _jittered(pixels: Array, strength: float, random: np.random.Generator) -> Pi
         turned, vivid = (values + round(HUE * hue)) % 180, (values * (1 + SATURATION * saturation)).clip(0, 255)
         tables = np.dstack([turned, vivid, values]).astype(np.uint8)
         pixels = cv2.cvtColor(cv2.LUT(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV), tables), cv2.COLOR_HSV2RGB)
-    return pixels
+    return np.asarray(pixels, np.uint8)

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
+from virreq_sdk.batch.results import check_writable
 from virreq_sdk.cli.options import JsonOption
-from virreq_sdk.cli.results import check_writable
 from virreq_sdk.errors import require
 from virreq_sdk.progress import steps
 

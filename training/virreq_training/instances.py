@@ -60,7 +60,8 @@ class Cells:
 
     def on(self, mask: Mask) -> Bools:
         x, y = self.centres.T
-        return mask.pixels(self.crop | Box(0, 0, x.max() + 1, y.max() + 1))[y, x]
+        on: Bools = mask.pixels(self.crop | Box(0, 0, x.max() + 1, y.max() + 1))[y, x]
+        return on
 
     def distances(self, box: Box) -> Floats:
         pixels = np.hstack([self.centres - box[:2], box[2:] - self.centres])
@@ -135,7 +136,7 @@ class InstanceTask(Task[InstanceTargets]):
             else:
                 continue
             if unknown:
-                taught[np.ix_(cells.on(view.mask(place)), unknown)] = False
+                taught[:, unknown] &= ~cells.on(view.mask(place))[:, None]
         return taught & np.isin(np.arange(len(self.lexicon)), list(asked_for))
 
     def forward(self, network: CondInst, images: Tensor, embeddings: Tensor) -> Outputs:

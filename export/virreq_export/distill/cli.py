@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from virreq_sdk.batch.sources import image_files
 from virreq_sdk.cli import options
-from virreq_sdk.cli.sources import image_files
 from virreq_sdk.default_bundle import EXPORT_MODULES
 from virreq_sdk.errors import require
 from virreq_sdk.progress import steps

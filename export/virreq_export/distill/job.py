@@ -13,7 +13,7 @@ from virreq_export.distill.comparison import Comparison, compare
 from virreq_export.distill.labelling import label
 from virreq_export.sources import ExportedFamily
 from virreq_export.writer import Load, Report, write_bundle
-from virreq_sdk.cli.results import check_writable
+from virreq_sdk.batch.results import check_writable
 from virreq_sdk.errors import InputError
 from virreq_sdk.formats.vocabulary import Vocabulary
 from virreq_sdk.images import Photo

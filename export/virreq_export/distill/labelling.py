@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from virreq_sdk.batch.results import EditedTreeError, Files
 from virreq_sdk.cli import complain
-from virreq_sdk.cli.results import EditedTreeError, Result
 from virreq_sdk.errors import InputError
 from virreq_sdk.formats import tree_file
 from virreq_sdk.formats.dataset import Sample
@@ -12,6 +12,7 @@ from virreq_sdk.formats.readers.trees import Trees
 from virreq_sdk.images import Photo
 from virreq_sdk.knowledge import Knowledge
 from virreq_sdk.recognizer import Recognizer
+from virreq_sdk.tree import Scene
 
 REPORT_EVERY = 10  # photographs
 
@@ -50,8 +51,8 @@ def label(
             corrected.append(Sample(name.as_posix(), file, tree))
             continue
         tree = own / f"{name}.json"
-        if not _is_current(tree, photo, knowledge, teacher):
-            Result(file, tree, None).check()  # it may be a person's work on a photograph that has since been replaced
+        earlier = Files(file, tree, None).check()  # refuses a person's work on a photograph that has been replaced
+        if not (earlier and _is_current(earlier, photo, knowledge, teacher)):
             with teacher.parse(photo, knowledge) as scene:
                 scene.save(tree)
         labelled.append(Sample(name.as_posix(), file, tree))
@@ -69,16 +70,13 @@ def _is_corrected(tree: Path, file: Path, photo: Photo) -> bool:
             complain(f"{tree} is passed over: {file} has changed since it was saved")
         return False
     try:
-        Result(file, tree.resolve(), None).check()
+        Files(file, tree.resolve(), None).check()
     except EditedTreeError:
         return True
     return False
 
 
-def _is_current(tree: Path, photo: Photo, knowledge: Knowledge, teacher: Recognizer) -> bool:
-    if not tree.exists():
-        return False
-    scene = tree_file.load(tree)
+def _is_current(scene: Scene, photo: Photo, knowledge: Knowledge, teacher: Recognizer) -> bool:
     made_by = scene.bundle, [request.knowledge for request in scene.requests]
     same_photo = scene.image_record is not None and scene.image_record.matches(photo)
     return same_photo and made_by == (teacher.bundle.identity, [knowledge.version])
