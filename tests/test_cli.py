@@ -14,6 +14,7 @@ from PIL import Image
 
 from tests.shapes import noise, scene_of
 from virreq_sdk import Recognizer
+from virreq_sdk.batch.summary import SUMMARY
 from virreq_sdk.cli import run
 from virreq_sdk.formats import tree_file
 
@@ -98,6 +99,8 @@ def test_importing_the_sdk_and_asking_for_help_load_no_torch():
         ("probe photos/a.jpg 20,50", 1, "outside the 60x40 image"),
         ("probe photos/a.jpg 20", 1, "two numbers"),
         ("probe photos/a.jpg 2,2 --label ' '", 1, "empty"),
+        ("serve --host 0.0.0.0", 1, "needs a token"),
+        ("serve --allow-host example.org", 1, "needs a token"),
         ("embed", 1, "say what to embed"),
         ("demo --out photos/a.jpg", 1, "not a folder"),
     ],
@@ -118,14 +121,14 @@ def test_results_stay_apart(virreq, tiny):
     ran = virreq(f"{PARSE} photos photos/a.jpg --out results --json")
     names = ["a.jpg", "a.png", "sub/Café [1].JPG", "sub/a.jpg"]
     assert (ran.status, ran.err) == (0, [])
-    assert set(files("results")) == {name + suffix for name in names for suffix in (".json", ".virreq.png")}
+    assert set(files("results")) == {SUMMARY, *(name + end for name in names for end in (".json", ".virreq.png"))}
     for name, line in zip(names, lines(ran), strict=True):
         assert line["files"]["source"] == f"photos/{name}"
         assert line["root"] == json.loads(Path(line["files"]["tree"]).read_text())["root"]
         assert tree_file.restore(line["files"]["tree"], f"photos/{name}").photo
 
     assert virreq(f"{PARSE} photos/a.jpg photos/sub/a.jpg --no-picture").status == 0
-    assert set(files("virreq-results")) == {"a.jpg.json", "sub/a.jpg.json"}
+    assert set(files("virreq-results")) == {SUMMARY, "a.jpg.json", "sub/a.jpg.json"}
 
 
 @pytest.mark.parametrize("out", ["photos/sub", "photos/sub/results"])
@@ -133,7 +136,7 @@ def test_a_second_run_does_not_read_the_first_ones_output(virreq, tiny, out):
     before = files()
     first, second = virreq(f"{PARSE} photos/sub --out {out}"), virreq(f"{PARSE} photos/sub --out {out}")
     assert (first.status, second.status, first.out) == (0, 0, second.out)
-    assert len(files()) == len(before) + 4
+    assert len(files()) == len(before) + 5
     assert files().items() >= before.items()
 
 
@@ -144,7 +147,7 @@ def test_a_bad_file_is_reported_and_the_rest_go_on(virreq, tiny):
     assert "photos/a.jpg is truncated" in ran.err[0]
     assert ran.err[1:] == ["virreq: 1 of 4 images failed"]
     assert ["error" in line for line in lines(ran)] == [True, False, False, False]
-    assert len(files("virreq-results")) == 3
+    assert len(files("virreq-results").keys() - {SUMMARY}) == 3
 
 
 @pytest.mark.parametrize("edit", ["attach", "decompose", "text editor"])
@@ -168,6 +171,7 @@ def test_other_files_in_a_results_place_are_not_overwritten(virreq, tiny):
     Path("photos/sub/Café [1].JPG.virreq.png").symlink_to("a.jpg")
     before = files()
     ran = virreq(f"{PARSE} photos/sub --out photos/sub")
+    Path("photos/sub", SUMMARY).unlink()
     assert (ran.status, len(ran.err), files()) == (1, 3, before)
 
 
