@@ -1,6 +1,7 @@
 """A bundle: a folder with a manifest, ONNX graphs and text embeddings. It holds no pickle and no code."""
 
 import hashlib
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,7 @@ class Manifest(_Header):
     type2: FamilyEntry
     text_encoders: dict[str, TextEncoderEntry]
     graphs: dict[str, GraphEntry]
+    lessons: str | None = None  # the file that holds what was taught
     files: dict[str, str]  # SHA-256 by name
 
     def save(self, folder: Path) -> None:
@@ -110,6 +112,14 @@ class Bundle:
         if sha256(path) != self.manifest.files.get(name):
             raise self.damaged(f"{name} does not match its hash")
         return path
+
+    def copy_file(self, name: str, folder: Path) -> None:
+        """Copy a checked file to the same place in another folder."""
+        source, target = self.file(name), inside(folder, name)
+        if target is None:
+            raise self.damaged(f"{name} lies outside its folder")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
 
     def damaged(self, cause: str) -> BundleError:
         return BundleError(f"the bundle {self.folder} is damaged ({cause}): delete it, then copy or export it again")

@@ -71,14 +71,18 @@ def write_file(path: PathLike, data: bytes) -> None:
             draft.unlink()
 
 
+def check_free(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} already exists: name a new or empty folder")
+    if path.resolve() == Path.cwd() or os.path.ismount(path):  # neither can be replaced by a draft
+        raise InputError(f"{path} is the current folder or a mount point: name a new folder inside it")
+
+
 @contextmanager
 def new_folder(path: PathLike) -> Iterator[Path]:
     """Yield a draft folder that becomes `path` if the block succeeds. `path` must be absent or empty."""
     path = Path(path).resolve()
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"{path} already exists: name a new or empty folder")
-    if path == Path.cwd() or os.path.ismount(path):  # neither can be replaced by the draft
-        raise InputError(f"{path} is the current folder or a mount point: name a new folder inside it")
+    check_free(path)
     draft = _draft_beside(path)
     draft.mkdir()
     try:

@@ -1,8 +1,10 @@
 """The entry point: a bundle, loaded on a device."""
 
+import copy
+import hashlib
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, get_args
 
 from virreq_sdk.backends import Backend, open_backend
 from virreq_sdk.batch import Batch, Outcome
@@ -15,29 +17,41 @@ from virreq_sdk.hub import bundle_folder
 from virreq_sdk.images import Channels, ImageSource, Photo
 from virreq_sdk.knowledge import Knowledge
 from virreq_sdk.models import open_families
+from virreq_sdk.models.base import Effort
+from virreq_sdk.models.clip_dino import ClipDino
 from virreq_sdk.parsing import MIN_AREA, MIN_SCORE, STRIDE, Parser
 from virreq_sdk.responder import ModelResponder
+from virreq_sdk.teaching import storage, teacher
+from virreq_sdk.teaching.lessons import Lessons
 from virreq_sdk.tree import Scene
 from virreq_sdk.warmup import warmup
 
-EFFORTS = ("balanced",)
+EFFORTS = get_args(Effort)
 
 
 class Recognizer:
     """Opens images for requests. One recognizer serves many threads."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, effort: Effort = "balanced") -> None:
         self.backend = backend
         self.bundle = backend.bundle
-        self.type1, self.type2 = open_families(backend)
+        self.effort = effort
+        self.type1, self.type2 = open_families(backend, effort)
+        if isinstance(self.type1, ClipDino):
+            self.type1.lessons = storage.read_lessons(self.bundle)
 
     @classmethod
     def load(
-        cls, bundle: PathLike | None = None, device: str = "auto", threads: int | None = None, effort: str = "balanced"
+        cls,
+        bundle: PathLike | None = None,
+        device: str = "auto",
+        threads: int | None = None,
+        effort: Effort = "balanced",
     ) -> "Recognizer":
         """Load a bundle's folder, a Hugging Face repository, or the default bundle, which is built on first use.
 
         `threads` bounds the CPU threads that one graph uses; by default it takes a thread for each core.
+        `effort` trades time for accuracy in the default families: "fast", "balanced" or "best".
         """
         if effort not in EFFORTS:
             raise InputError(f"effort is one of {', '.join(map(repr, EFFORTS))}, not {effort!r}")
@@ -46,12 +60,26 @@ class Recognizer:
         opened = Bundle(bundle_folder(bundle))
         if not opened.trained:
             warnings.warn(f"the bundle {opened.folder} is UNTRAINED: its masks mean nothing", stacklevel=2)
-        return cls(open_backend(opened, device, threads))
+        return cls(open_backend(opened, device, threads), effort)
 
     @property
     def device(self) -> str:
         """The device in use, which tells what "auto" chose."""
         return self.backend.device
+
+    @property
+    def lessons(self) -> Lessons:
+        return self.type1.lessons if isinstance(self.type1, ClipDino) else Lessons()
+
+    @property
+    def taught(self) -> dict[str, int]:
+        """The path of each label that was taught, with the number of examples that showed it."""
+        return {"/".join(path): sums.examples for path, sums in sorted(self.lessons.sums.items())}
+
+    @property
+    def identity(self) -> str:
+        """A digest of what decides the answers: the bundle, what was taught, and the effort."""
+        return hashlib.sha256(f"{self.bundle.identity} {self.lessons.digest} {self.effort}".encode()).hexdigest()[:16]
 
     def open(self, image: ImageSource, channels: Channels = "rgb") -> Scene:
         """A scene for a path, encoded bytes, a PIL image or a (height, width, 3) array. The input is copied."""
@@ -82,6 +110,31 @@ class Recognizer:
         parser.expand(scene, knowledge.concepts)
         return scene
 
+    def teach(self, scenes: Iterable[Scene]) -> "Recognizer":
+        """A new recognizer that has also learnt from these labelled scenes. This one stays as it is."""
+        return self._with_lessons(teacher.teach(self._teachable(), scenes))
+
+    def lend_parts(self, source: str, target: str) -> "Recognizer":
+        """A new recognizer that uses what was taught of one thing's parts for another's: "car" to "caravan"."""
+        lessons = self.lessons.lent(source.split("/"), target.split("/"))
+        if lessons.digest == self.lessons.digest:
+            raise InputError(f"no parts of {source!r} were taught, so there is nothing to lend")
+        return self._with_lessons(lessons)
+
+    def save(self, folder: PathLike) -> None:
+        """Write the bundle, with all that was taught, into a new folder."""
+        storage.save_bundle(self.bundle, self.lessons, folder)
+
+    def _teachable(self) -> ClipDino:
+        if not isinstance(self.type1, ClipDino):
+            raise InputError(f"only the default Type-I family can be taught: train {self.type1.entry.family} instead")
+        return self.type1
+
+    def _with_lessons(self, lessons: Lessons) -> "Recognizer":
+        student, family = copy.copy(self), copy.copy(self._teachable())  # the loaded graphs are shared
+        student.type1, family.lessons = family, lessons
+        return student
+
     def warmup(self, size: Size, knowledge: Knowledge | PathLike) -> None:
         """Do every build, embedding and allocation for frames of (width, height) now, so that no frame stalls."""
         warmup(self, size, knowledge)
@@ -109,7 +162,7 @@ class Recognizer:
         """Answer the requests on a scene that has its photo, from now on."""
         assert scene.photo
         responder = scene.responder = ModelResponder(self.type1, self.type2, scene.photo)
-        scene.bundle = scene.bundle or self.bundle.identity
+        scene.bundle = scene.bundle or self.identity
         scene.untrained |= not self.bundle.trained
         return responder
 

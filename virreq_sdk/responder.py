@@ -14,6 +14,7 @@ from virreq_sdk.images import Photo
 from virreq_sdk.labels import Label
 from virreq_sdk.masks import EMPTY, Mask, deepest_point
 from virreq_sdk.models.base import Instance, Question, Target, TypeI, TypeII
+from virreq_sdk.models.votes import vote
 from virreq_sdk.partition import Scores, argmax
 from virreq_sdk.tree import UNNAMED, Node, Prompt, Request
 
@@ -40,6 +41,9 @@ class ModelResponder:
         self, node: Node, labels: Sequence[Label], others: bool, knowledge: str | None = None
     ) -> dict[str, Node]:
         scores = self.type1.scores(self._region_features(node), Question(labels, node.path, node.shape, others))
+        if self.type2.effort == "best" and node.kind == "scene" and len(scores.labels) > 1:
+            segments = self.type2.segments(self.instance_features())
+            scores = scores if segments is None else vote(scores, segments)
         masks = self.type1.backend.partition(scores, node.shape)
         confidence = _confidence(scores, node.shape)
 

@@ -104,7 +104,7 @@ def mix(patches: Tensor, dino: Tensor) -> list[Tensor]:
 
 
 class ClipDinoImage(nn.Module):
-    """One picture at two sizes to the fields of `virreq_sdk.models.cues.Features`."""
+    """One picture at two sizes to the fields of `virreq_sdk.models.features.Features`."""
 
     def __init__(self, visual: Any, dino: Any) -> None:
         super().__init__()

@@ -1,6 +1,5 @@
 """Writes a bundle from two families' sources. Nothing appears at its path unless every graph passed the gate."""
 
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from virreq_export.sources import ExportedFamily, FamilySource, GraphSource
 from virreq_export.tracing import trace
 from virreq_sdk.backends.cpu import CpuBackend
 from virreq_sdk.bundle import Bundle, GraphEntry, Manifest
-from virreq_sdk.files import PathLike, inside, new_folder, sha256
+from virreq_sdk.files import PathLike, new_folder, sha256
 from virreq_sdk.knowledge import PRESETS, Knowledge
 from virreq_sdk.recognizer import Recognizer
 
@@ -63,10 +62,7 @@ def _copy_family(family: ExportedFamily, manifest: Manifest, folder: Path) -> No
         manifest.graphs[name] = bundle.graph(name)
         files += bundle.graph(name).variants.values()
     for name in filter(None, files):
-        source, target = bundle.file(name), inside(folder, name)
-        if target is None:
-            raise bundle.damaged(f"{name} lies outside its folder")
-        shutil.copyfile(source, target)
+        bundle.copy_file(name, folder)
         manifest.files[name] = bundle.manifest.files[name]
 
 

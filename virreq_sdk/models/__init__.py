@@ -8,15 +8,15 @@ from typing import Any
 from virreq_sdk.backends import Backend
 from virreq_sdk.bundle import FamilyEntry
 from virreq_sdk.errors import BundleError
-from virreq_sdk.models.base import Family, TypeI, TypeII
+from virreq_sdk.models.base import Effort, Family, TypeI, TypeII
 from virreq_sdk.texts import Texts
 
 
-def open_families(backend: Backend) -> tuple[TypeI[Any], TypeII[Any]]:
+def open_families(backend: Backend, effort: Effort) -> tuple[TypeI[Any], TypeII[Any]]:
     """The two families of the backend's bundle."""
     manifest = backend.bundle.manifest
     texts = {name: Texts(backend, name) for name in manifest.text_encoders}
-    type1, type2 = (_family_class(entry)(entry, backend, texts) for entry in (manifest.type1, manifest.type2))
+    type1, type2 = (_family_class(entry)(entry, backend, texts, effort) for entry in (manifest.type1, manifest.type2))
     if not (isinstance(type1, TypeI) and isinstance(type2, TypeII)):
         raise backend.bundle.damaged("its families answer the wrong types of request")
     return type1, type2
@@ -24,11 +24,10 @@ def open_families(backend: Backend) -> tuple[TypeI[Any], TypeII[Any]]:
 
 def _family_class(entry: FamilyEntry) -> type[Family]:
     module = f"{__name__}.{entry.family}"
-    found: type[Family] | None
     if entry.family.isidentifier() and importlib.util.find_spec(module):
         found = getattr(importlib.import_module(module), "FAMILY", None)
     else:
         found = next((point.load() for point in entry_points(group="virreq.families", name=entry.family)), None)
-    if found is None:
+    if not (isinstance(found, type) and issubclass(found, Family)):
         raise BundleError(f"the bundle needs the model family {entry.family!r}: upgrade virreq or install its plug-in")
     return found

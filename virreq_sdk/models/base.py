@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from virreq_sdk.arrays import Floats
 from virreq_sdk.backends import Backend
 from virreq_sdk.bundle import FamilyEntry
 from virreq_sdk.errors import first_fault
@@ -19,6 +20,7 @@ from virreq_sdk.texts import Texts
 from virreq_sdk.tree import Prompt
 
 Handle = TypeVar("Handle")  # an image's features, in the family's own form
+Effort = Literal["fast", "balanced", "best"]
 Settings = TypeVar("Settings", bound=BaseModel)
 
 
@@ -48,9 +50,12 @@ class Instance:
 
 
 class Family(ABC):
-    def __init__(self, entry: FamilyEntry, backend: Backend, texts: dict[str, Texts]) -> None:
+    def __init__(
+        self, entry: FamilyEntry, backend: Backend, texts: dict[str, Texts], effort: Effort = "balanced"
+    ) -> None:
         self.entry = entry
         self.backend = backend
+        self.effort = effort
         self._texts = texts
 
     @property
@@ -105,3 +110,7 @@ class TypeII(Family, Generic[Handle]):
 
         A family that probes on a grid spaces it `stride` pixels apart.
         """
+
+    def segments(self, handle: Handle) -> Floats | None:
+        """(n, rows, columns) soft masks over the whole image, of whatever it shows, if regions should follow them."""
+        return None

@@ -1,7 +1,7 @@
 """The default Type-I family: CLIP's patches, mixed by DINOv2's affinities, and judged against rival words."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,22 +12,25 @@ from virreq_sdk.geometry import Box, Size
 from virreq_sdk.images import Photo
 from virreq_sdk.labels import Label, LabelPath, spoken
 from virreq_sdk.models.base import Question, TypeI
-from virreq_sdk.models.cues import SCALE, Context, Features, Queries
+from virreq_sdk.models.cues import SCALE, Context, Queries
 from virreq_sdk.models.edges import Guide
-from virreq_sdk.models.formula import Formula, softmax
+from virreq_sdk.models.features import Features
+from virreq_sdk.models.formula import SHARE_TO_LOGIT, Formula, softmax
 from virreq_sdk.partition import OTHERS, Scores
+from virreq_sdk.teaching.lessons import Lessons
 from virreq_sdk.texts import unit
 
 GRAPH = "clip_dino.image"
 CLIP_PATCH, DINO_PATCH = 16, 14
 MIN_PATCHES, MAX_PATCHES = 4, 64  # CLIP's, along one side; a longer image is squeezed
 FINER = 1.4  # DINOv2's cells along a side, for each of CLIP's
+# The passes that an effort averages: each a multiple of the tokens, and whether it is mirrored. The first is the finest.
+VIEWS = {"fast": [(0.45, False)], "balanced": [(1, False)], "best": [(2, False), (1, True), (0.4, False)]}
 GUIDE_PIXELS = 8  # along a cell's side
 MIN_TOKENS, PIXELS_A_TOKEN = 144, 25  # a small window has too little detail to repay all the tokens
 BATCH = 64  # labels judged at once, which bounds memory
 CONTRAST = 1.5  # edges are snapped on sharpened shares: on logits, a sure region would push into an unsure one
 SURE = 3  # a label that is there, but peaks below this logit, is helped up
-SHARE_TO_LOGIT = 4  # the inverse of the sigmoid's slope
 ANY_PARENT, ANY_PART = "thing", "part"
 
 
@@ -58,8 +61,14 @@ class Handle:
     guide: Guide
     scene: Context | None = field(default=None, repr=False)
 
+    @cached_property
+    def teachable(self) -> Floats:
+        return self.features.teachable(self.cells)
+
 
 class ClipDino(TypeI[Handle]):
+    lessons = Lessons()
+
     @cached_property
     def settings(self) -> Settings:
         return self.read_settings(Settings)
@@ -69,34 +78,76 @@ class ClipDino(TypeI[Handle]):
 
     def encode(self, photo: Photo, window: Box) -> Handle:
         level = self.settings.scene if window == photo.box else self.settings.parts
-        columns, rows = patch_grid(window.size, min(level.tokens, max(MIN_TOKENS, window.area // PIXELS_A_TOKEN)))
-        cells = round(columns * FINER), round(rows * FINER)
-        # One pass over the photograph, which may be huge; the other two sizes come from the result.
-        dino = Photo(photo.resized((cells[0] * DINO_PATCH, cells[1] * DINO_PATCH), window))
-        clip = dino.resized((columns * CLIP_PATCH, rows * CLIP_PATCH))
-        outputs = self.backend.run(GRAPH, clip_pixels=clip, dino_pixels=dino.pixels)
+        tokens = min(level.tokens, max(MIN_TOKENS, window.area // PIXELS_A_TOKEN))
+        grids = [patch_grid(window.size, round(tokens * factor)) for factor, _ in VIEWS[self.effort]]
+        cells = _cells(grids[0])
+        # One pass over the photograph, which may be huge; the other sizes come from the result.
+        source = Photo(photo.resized((cells[0] * DINO_PATCH, cells[1] * DINO_PATCH), window))
+        views = [
+            self._view(source, grid, mirrored) for grid, (_, mirrored) in zip(grids, VIEWS[self.effort], strict=True)
+        ]
+        features = (
+            views[0] if len(views) == 1 else Features.blended(list(zip(views, map(_cells, grids), strict=True)), cells)
+        )
+        guide = Guide(source.resized((cells[0] * GUIDE_PIXELS, cells[1] * GUIDE_PIXELS)))
+        return Handle(window, cells, features, guide)
+
+    def _view(self, source: Photo, grid: Size, mirrored: bool) -> Features:
+        columns, rows = cells = _cells(grid)
+        clip = source.resized((grid[0] * CLIP_PATCH, grid[1] * CLIP_PATCH))
+        dino = source.resized((columns * DINO_PATCH, rows * DINO_PATCH))
+        if mirrored:
+            clip, dino = (np.ascontiguousarray(pixels[:, ::-1]) for pixels in (clip, dino))
+        outputs = self.backend.run(GRAPH, clip_pixels=clip, dino_pixels=dino)
         features = Features(**{name: np.asarray(output) for name, output in outputs.items()})
-        return Handle(window, cells, features, Guide(dino.resized((cells[0] * GUIDE_PIXELS, cells[1] * GUIDE_PIXELS))))
+        return features.mirrored(cells) if mirrored else features
 
     def scores(self, handle: Handle, question: Question) -> Scores:
+        shares = self._corrected(handle, question, self.text_shares(handle, question))
+        inside = self.context(handle, question).weights > 0
+        first = int(not question.others)
+        winners = first + np.unique(shares[first:, inside].argmax(axis=0))
+        shares = np.maximum(shares[winners], 1e-6) ** CONTRAST
+        snapped = handle.guide.snap((shares / shares.sum(axis=0)).reshape(-1, *handle.cells[::-1]))
+        return Scores(
+            SHARE_TO_LOGIT * snapped, tuple(row - 1 if row else OTHERS for row in winners.tolist()), handle.window
+        )
+
+    def evidence(self, handle: Handle, question: Question) -> Scores:
+        maps = np.concatenate([cues["presence"] for cues in self.judge(self.context(handle, question), question)])
+        for index, label in enumerate(question.labels):
+            if self.lessons.correction(question.path, label.name):
+                alone = replace(question, labels=[label])
+                share = np.clip(self._corrected(handle, alone, self.text_shares(handle, alone))[1], 0.01, 0.99)
+                maps[index] = np.log(share / (1 - share))
+        return Scores(maps.reshape(-1, *handle.cells[::-1]), tuple(range(len(maps))), handle.window)
+
+    def text_shares(self, handle: Handle, question: Question) -> Floats:
+        """(1 + labels, cells): how each cell is shared out among "others" and the labels, by their words alone."""
         context, level = self.context(handle, question), self.level(question.path)
         ranking = level.rank if question.others else level.cover
         judged = [(cues["presence"], cues["gate"], ranking(cues)) for cues in self.judge(context, question)]
         presence, gate, rank = map(np.concatenate, zip(*judged, strict=True))
         labels = np.flatnonzero(gate > 0) if question.others else np.arange(len(rank))
-        maps = rank[labels] - rank[labels].max(axis=0, initial=-np.inf)
-        if question.others:  # the rank picks a label, and the presence weighs it against "others", whose logit is 0
+        logits = np.full((1 + len(rank), rank.shape[1]), -np.inf, np.float32)
+        logits[1 + labels] = rank[labels] - rank[labels].max(axis=0, initial=-np.inf)
+        if question.others:  # the rank picks a label, and the presence weighs it against "others"
             presence = presence[labels]
             presence += np.maximum(SURE - context.peak(presence), 0) / (1 + len(labels))
-            maps = np.vstack([np.zeros_like(rank[:1]), maps + presence.max(axis=0, initial=-np.inf)])
-            labels = np.append(OTHERS, labels)
-        winners = np.unique(maps[:, context.weights > 0].argmax(axis=0))
-        shares = softmax(CONTRAST * maps[winners], axis=0).reshape(-1, *handle.cells[::-1])
-        return Scores(SHARE_TO_LOGIT * handle.guide.snap(shares), tuple(labels[winners].tolist()), handle.window)
+            logits[0] = -presence.max(axis=0, initial=-30)
+        return softmax(logits, axis=0)
 
-    def evidence(self, handle: Handle, question: Question) -> Scores:
-        maps = np.concatenate([cues["presence"] for cues in self.judge(self.context(handle, question), question)])
-        return Scores(maps.reshape(-1, *handle.cells[::-1]), tuple(range(len(maps))), handle.window)
+    def _corrected(self, handle: Handle, question: Question, shares: Floats) -> Floats:
+        """Taught labels take what their lessons give them. The others, and "others", divide the rest as before."""
+        lessons = (self.lessons.correction(question.path, label.name) for label in question.labels)
+        if not (taught := {row: lesson for row, lesson in enumerate(lessons, 1) if lesson}):
+            return shares
+        rows, (weights, trust) = list(taught), map(np.array, zip(*taught.values(), strict=True))
+        claimed = np.maximum(trust[:, None] * shares[rows] + weights @ handle.teachable.T, 0)
+        shares[rows] = 0
+        shares *= np.maximum(1 - claimed.sum(axis=0), 0) / shares.sum(axis=0)
+        shares[rows] = claimed
+        return shares
 
     def prompts(self, label: Label, path: LabelPath) -> list[str]:
         if not path:
@@ -160,6 +211,10 @@ class ClipDino(TypeI[Handle]):
     def _queries(self, wordings: list[list[str]]) -> Queries:
         vectors = self.texts.embed([wording for group in wordings for wording in group])
         return Queries(vectors, np.cumsum([0, *map(len, wordings[:-1])]))
+
+
+def _cells(grid: Size) -> Size:
+    return round(grid[0] * FINER), round(grid[1] * FINER)
 
 
 def part_of(part: str, parent: str) -> str:

@@ -10,21 +10,12 @@ from functools import cached_property
 import numpy as np
 
 from virreq_sdk.arrays import Floats, Ints
+from virreq_sdk.models.features import Features
 from virreq_sdk.models.formula import softmax
 from virreq_sdk.texts import unit
 
 SCALE = 100  # CLIP's own, from cosines to logits
 SAME_MEANING = 0.45  # a rival this close to a label is no evidence against it
-
-
-@dataclass(frozen=True)
-class Features:
-    """Unit vectors for the cells of a window, row by row."""
-
-    sharp: Floats  # (cells, 512) CLIP, averaged over the cells that DINOv2 finds very alike
-    smooth: Floats  # (cells, 512) the same over a wider circle
-    dino: Floats  # (cells, 384)
-    whole: Floats  # (512,) CLIP's embedding of the whole window
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from pydantic import BaseModel, model_validator
 
 from virreq_sdk.arrays import Floats
 
+SHARE_TO_LOGIT = 4  # the inverse of the sigmoid's slope at even odds
+
 Cues = Mapping[str, Floats]  # arrays that broadcast against each other
 
 

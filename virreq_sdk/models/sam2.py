@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import cv2
 import numpy as np
@@ -30,6 +31,10 @@ MIN_DEPTH = 1.5  # in cells: what is left of a region is not clicked if it is th
 MAX_CLICKS, MAX_MISSES = 400, 5  # for one region: in all, and in a row
 MIN_HIT = 0.15  # a mask that scores less is a miss
 
+SEGMENT_CLICKS = 10  # along each side
+MIN_SOUNDNESS = 0.55  # predicted IoU times stability
+SAME_MASK = 0.85  # IoU
+
 
 class Settings(BaseModel):
     unlabelled: Formula  # picks among a click's masks
@@ -37,10 +42,11 @@ class Settings(BaseModel):
     quality: Formula  # the log-odds that a mask picked in a region is a whole instance of its label
 
 
-@dataclass(frozen=True)
+@dataclass
 class Handle:
     image: Box
     features: dict[str, Tensor]
+    segments: Floats | None = None
 
     def cell(self, point: Point) -> Point:
         return int((point[0] + 0.5) * GRID / self.image.width), int((point[1] + 0.5) * GRID / self.image.height)
@@ -86,6 +92,20 @@ class Sam2(TypeII[Handle]):
             picks = (pick for pick in self.explore(handle, target, region) if pick[2] >= MIN_HIT)
             found.append([instance for pick in picks if (instance := self.instance(handle, *pick))])
         return found
+
+    def segments(self, handle: Handle) -> Floats:
+        """The sound masks that a grid of clicks gives, each once."""
+        if handle.segments is None:
+            kept, samples = [], np.zeros((0, (GRID // 4) ** 2), bool)
+            for cell in product(range(GRID // SEGMENT_CLICKS // 2, GRID, GRID // SEGMENT_CLICKS), repeat=2):
+                offer = self.offer(handle, Prompt(include=(handle.pixel((cell[0], cell[1])),)), None)
+                for logits in offer.logits[offer.cues["iou"] * offer.cues["stability"] > MIN_SOUNDNESS]:
+                    sample = logits[::4, ::4].ravel() > 0
+                    if (_areas(samples & sample) <= SAME_MASK * _areas(samples | sample)).all() and sample.any():
+                        kept.append(sigmoid(2 * logits))
+                        samples = np.vstack([samples, sample])
+            handle.segments = np.array(kept, np.float32).reshape(-1, GRID, GRID)
+        return handle.segments
 
     def explore(self, handle: Handle, target: Target, region: Mask) -> Iterator[tuple[Offer, int, float]]:
         """Click the deepest point of what is left of a region, over and over. Yields each pick with its score."""

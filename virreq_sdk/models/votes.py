@@ -1,0 +1,22 @@
+"""Redraws regions along the outlines of class-agnostic segments: each segment votes for what it mostly holds."""
+
+import cv2
+import numpy as np
+
+from virreq_sdk.arrays import Floats
+from virreq_sdk.models.formula import SHARE_TO_LOGIT, softmax
+from virreq_sdk.partition import Scores
+
+PURITY = 4  # a segment's say falls with this power of the share that its winner has of it
+OWN_SAY = 0.1  # a cell's own scores, beside 1 for a pure segment
+
+
+def vote(scores: Scores, segments: Floats) -> Scores:
+    """`segments` are (n, rows, columns) soft masks over the scores' window."""
+    rows, columns = segments.shape[1:]
+    maps = np.stack([cv2.resize(each, (columns, rows)) for each in np.asarray(scores.maps)])
+    shares, masks = softmax(maps, axis=0).reshape(len(maps), -1), segments.reshape(len(segments), rows * columns)
+    votes = masks @ shares.T / masks.sum(axis=1, keepdims=True)
+    says = votes.max(axis=1) ** PURITY
+    voted = ((votes.T * says) @ masks + OWN_SAY * shares) / (says @ masks + OWN_SAY)
+    return Scores(SHARE_TO_LOGIT * voted.reshape(maps.shape), scores.labels, scores.window)

@@ -1,0 +1,1 @@
+"""Teaching from labelled trees, without torch."""

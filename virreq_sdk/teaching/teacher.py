@@ -1,0 +1,96 @@
+"""Turns labelled scenes into the sums of `Lessons`, one scene at a time."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from virreq_sdk.arrays import Floats
+from virreq_sdk.errors import InputError
+from virreq_sdk.images import Photo
+from virreq_sdk.labels import Label, LabelPath, spoken
+from virreq_sdk.masks import EMPTY, Mask
+from virreq_sdk.models.base import Question
+from virreq_sdk.models.clip_dino import ClipDino
+from virreq_sdk.teaching.examples import Example, examples_of
+from virreq_sdk.teaching.lessons import Key, Lessons, Sums
+from virreq_sdk.tree import Scene
+
+UNLABELLED = 0.15  # the weight of "probably none of the labels", beside 1 for a cell that is known
+
+
+def teach(family: ClipDino, scenes: Iterable[Scene]) -> Lessons:
+    """The family's lessons, with these scenes added."""
+    if isinstance(scenes, Scene) or not isinstance(scenes, Iterable):
+        raise InputError("teach takes a list of scenes")
+    # Two passes, since a label that one scene shows is also taught by the scenes that show other things in its place.
+    # A dataset reads its scenes anew each time, so that only one is in memory.
+    scenes = list(scenes) if iter(scenes) is scenes else scenes  # type: ignore[comparison-overlap]
+    shown: dict[LabelPath, set[str]] = {}
+    for scene in scenes:
+        for example in _examples(scene):
+            shown.setdefault(_parent(example), set()).update(example.regions)
+    if not shown:
+        raise InputError("the examples hold no labelled region: attach masks, click instances or remove mistakes first")
+    totals = _Totals(family)
+    for scene in scenes:
+        for example in _examples(scene):
+            assert scene.photo
+            totals.add(scene.photo, example, shown[_parent(example)])
+    return family.lessons.extended(totals.grams, totals.sums)
+
+
+def _examples(scene: Scene) -> list[Example]:
+    if not isinstance(scene, Scene):
+        raise InputError(f"teach takes scenes, not {type(scene).__name__}")
+    if scene.photo is None:
+        raise InputError("teaching needs each tree's image: open it with recognizer.restore(path, image=...)")
+    with scene.lock:
+        return list(examples_of(scene))
+
+
+def _parent(example: Example) -> LabelPath:
+    return tuple(map(spoken, example.node.path))
+
+
+class _Totals:
+    def __init__(self, family: ClipDino) -> None:
+        self.family = family
+        self.grams: dict[Key, Floats] = {}
+        self.sums: dict[LabelPath, Sums] = {}
+
+    def add(self, photo: Photo, example: Example, shown: set[str]) -> None:
+        family, node, names = self.family, example.node, sorted(shown | set(example.mistakes))
+        handle = family.encode(photo, family.window(photo.box, node.box))
+        features = handle.teachable
+        text = family.text_shares(handle, Question(list(map(Label, names)), node.path, node.shape, others=True))[1:]
+
+        def share(mask: Mask) -> Floats:
+            return mask.coverage(handle.window, handle.cells).ravel()
+
+        def count(labels: Iterable[str], weights: Floats, truth: Floats, present: Sequence[str] = ()) -> None:
+            rows, cells = [names.index(label) for label in labels], np.flatnonzero(weights > 0.01)
+            if rows and cells.size:
+                root = np.sqrt(weights[cells], dtype=np.float32)
+                scaled = features[cells] * root[:, None]
+                key = _parent(example), frozenset(names[row] for row in rows)
+                self.grams[key] = scaled.T @ scaled + self.grams.get(key, 0)
+                products = ((shares[rows][:, cells] * root) @ scaled for shares in (truth, text))
+                for row, *pair in zip(rows, *products, strict=True):
+                    path, new = (*key[0], names[row]), Sums(*pair, examples=int(names[row] in present))
+                    self.sums[path] = new + self.sums[path] if path in self.sums else new
+
+        truth = np.stack([share(example.regions.get(name, EMPTY)) for name in names])
+        wrong = Mask.union(example.mistakes.values())
+        rest = share(node.shape - Mask.union([*example.regions.values(), wrong]))
+        if example.regions:
+            # A small region counts for more than its area, or thin things would never win a cell.
+            labelled = (truth.sum(axis=1) + 3) ** -0.5 @ truth
+            labelled *= truth.sum() / max(labelled.sum(), 1e-6)
+            certain = shown <= example.complete
+            weights = labelled + rest * (1 if certain else UNLABELLED)
+            known = np.maximum(truth.sum(axis=0) + rest, 1e-6)  # a cell's part outside the node does not count
+            count(shown, weights, truth / known, list(example.regions))
+            if not certain:
+                count(shown & example.complete, rest * (1 - UNLABELLED), truth / known)
+        for name, mask in example.mistakes.items():
+            count([name], share(mask), truth)
