@@ -151,6 +151,7 @@ def test_a_run_is_never_overwritten(command, tmp_path, capsys):
         ("--set=frozen=[layer9]", "no module 'layer9'"),
         ("--set=knowledge=other.yaml", "no training image has a mask"),
         ("--set=precision=fp16", "needs a GPU"),
+        ("--set=data=[{path: blank}]", "leave out --data"),
         ("--data=empty", "empty"),
         ("--data=blank", "no training image has a mask"),
         ("--device=cuda:99", "no GPU for cuda:99"),

@@ -47,6 +47,8 @@ class Material:
 
 def open_material(recipe: Recipe, path: str | None = None) -> Material:
     """`path` stands in for every source that names none."""
+    if path and all(source.path for source in (*recipe.data, *recipe.validation)):
+        raise InputError("the config names its datasets already: leave out --data, or their paths")
     training = [each for source in recipe.data for each in _examples(source, recipe, path)]
     validation = [each for source in recipe.validation for each in _examples(source, recipe, path)]
     datasets = list(dict.fromkeys(example.dataset for example in training))

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from virreq_export.checkpoints import checkpoint_source
 from virreq_export.distill.comparison import Comparison, compare
 from virreq_export.distill.labelling import label
@@ -99,6 +101,8 @@ class Job:
         spread = material.training[:: math.ceil(len(material.training) / CALIBRATION)]
         photos = [Photo.open(each.dataset.image(each.index)) for each in spread]
         device = {"tensorrt": "cuda"}.get(self.device, self.device)
+        if self.threads:
+            torch.set_num_threads(self.threads)
         students: list[Load] = []
         for recipe in recipes:
             report(f"Training {recipe.network.family}")

@@ -79,4 +79,4 @@ def _is_corrected(tree: Path, file: Path, photo: Photo) -> bool:
 def _is_current(scene: Scene, photo: Photo, knowledge: Knowledge, teacher: Recognizer) -> bool:
     made_by = scene.bundle, [request.knowledge for request in scene.requests]
     same_photo = scene.image_record is not None and scene.image_record.matches(photo)
-    return same_photo and made_by == (teacher.bundle.identity, [knowledge.version])
+    return same_photo and made_by == (teacher.identity, [knowledge.version])
