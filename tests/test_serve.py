@@ -2,6 +2,8 @@
 
 import io
 import json
+import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -20,6 +22,7 @@ from pycocotools import mask as coco_mask
 
 from tests.servers import Client, serving
 from tests.shapes import encoded, noise
+from tests.test_manual import blocks
 from virreq_sdk import InputError, Knowledge
 from virreq_sdk.formats import tree_file
 from virreq_sdk.serve import listen
@@ -248,6 +251,20 @@ def test_the_command_listens_on_loopback_and_stops_cleanly(tiny_bundle, tmp_path
             server.terminate()
         assert server.wait(300) in (0, -signal.SIGTERM)
     assert not list(tmp_path.glob("virreq-*"))
+
+
+def test_the_manuals_examples(client, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photo.jpg").write_bytes(IMAGE)
+    [program], [command] = (
+        [block.replace("http://127.0.0.1:8765", client.url) for block in blocks("serving", kind)]
+        for kind in ("python", "bash")
+    )
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    exec(program, {})
+    assert "person" in capsys.readouterr().out
+    if shutil.which("curl"):
+        assert json.loads(subprocess.check_output(shlex.split(command)))["format"] == tree_file.FORMAT
 
 
 def test_a_port_in_use_is_named():

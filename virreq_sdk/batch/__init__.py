@@ -16,6 +16,7 @@ from virreq_sdk.errors import InputError
 from virreq_sdk.files import PathLike
 from virreq_sdk.images import SUFFIXES
 from virreq_sdk.knowledge import Knowledge
+from virreq_sdk.models.base import Effort
 from virreq_sdk.parsing import MIN_AREA, MIN_SCORE, STRIDE
 from virreq_sdk.progress import track
 
@@ -74,6 +75,8 @@ class Batch:
         bundle: PathLike | None = None,
         device: str = "auto",
         threads: int | None = None,
+        effort: Effort = "balanced",
+        *,
         workers: int | None = None,
         address: str | None = None,
     ) -> Iterator[Outcome]:
@@ -82,7 +85,7 @@ class Batch:
 
         if self.job.out is None:
             raise InputError("a run on Ray leaves its trees in files: name a folder as `out`")
-        return self._recorded(run_on_ray(self.job, self.sources, bundle, device, threads, workers, address))
+        return self._recorded(run_on_ray(self.job, self.sources, bundle, device, threads, effort, workers, address))
 
     def _recorded(self, outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
         if self.progress:

@@ -6,10 +6,10 @@ import os
 import pickle
 import site
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,31 +18,34 @@ from virreq_sdk.batch.sources import is_video
 from virreq_sdk.errors import DeviceError, InputError, VirreqError, require
 from virreq_sdk.files import PathLike, cache_folder
 from virreq_sdk.hub import bundle_folder
+from virreq_sdk.models.base import Effort
 from virreq_sdk.recognizer import Recognizer
 
 THREADS = 2  # an actor's cores, unless they are given: graphs scale less well than actors, but each actor costs memory
 MAX_CHUNK = 16  # images in one task, within which decoding and writing overlap with inference
-RETRIES = 3  # of a task whose actor died. Ray's default is for ever, which an image that kills its actor would take.
 
 
 class Actor:
     """Holds one recognizer. A task that is run again finds the results that were written, and skips them."""
 
-    def __init__(self, job: Job, folder: Path, bundle: PathLike | None, device: str, threads: int) -> None:
+    def __init__(self, job: Job, folder: Path, load: Callable[[], Recognizer]) -> None:
         with suppress(OSError):  # only relative paths need the caller's folder
             os.chdir(folder)
         self.job = job
-        self.recognizer = cache(lambda: Recognizer.load(bundle, device, threads))
+        self.recognizer = cache(load)
 
-    def __call__(self, rows: dict[str, Any]) -> dict[str, Any]:
-        answer: list[Outcome] | VirreqError
+    def __call__(self, rows: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        sources = [source for chunk in rows["sources"] for source in pickle.loads(chunk)]
         try:
             self.recognizer()
-            sources = [source for chunk in rows["sources"] for source in pickle.loads(chunk)]
-            answer = [replace(outcome, scene=None) for outcome in self.job.run(sources, self.recognizer, workers=1)]
+            for outcome in self.job.run(sources, self.recognizer, workers=1):
+                yield _row(replace(outcome, scene=None))
         except VirreqError as error:  # raised here, it would reach the user inside Ray's traceback
-            answer = error
-        return {"answer": [pickle.dumps(answer).hex()]}
+            yield _row(error)
+
+
+def _row(answer: Outcome | VirreqError) -> dict[str, Any]:
+    return {"answer": [pickle.dumps(answer).hex()]}
 
 
 def run_on_ray(
@@ -51,6 +54,7 @@ def run_on_ray(
     bundle: PathLike | None,
     device: str,
     threads: int | None,
+    effort: Effort,
     workers: int | None,
     address: str | None,
 ) -> Iterator[Outcome]:
@@ -63,23 +67,25 @@ def run_on_ray(
         chunks = [{"sources": pickle.dumps(chunk)} for chunk in _chunks(sources, workers)]
         dataset = ray.data.from_items(chunks, override_num_blocks=len(chunks))
         dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
+        dataset.context.target_max_block_size = 1  # each outcome is sent at once, and not with its whole video
         answers = dataset.map_batches(
             Actor,
-            fn_constructor_args=(job, Path.cwd(), bundle, device, threads),
+            fn_constructor_args=(job, Path.cwd(), partial(Recognizer.load, bundle, device, threads, effort)),
             batch_size=1,
             compute=ray.data.ActorPoolStrategy(size=min(workers, len(chunks))),
             num_cpus=threads,
             num_gpus=gpus,
-            max_task_retries=RETRIES,
         )
         try:
             for rows in answers.iter_batches(batch_size=None, prefetch_batches=0):
                 for answer in (pickle.loads(bytes.fromhex(text)) for text in rows["answer"]):
                     if isinstance(answer, VirreqError):
                         raise answer
-                    yield from answer
-        except ray.exceptions.RayError as error:
-            cause = str(error).strip().splitlines()[-1]
+                    yield answer
+        except VirreqError:
+            raise
+        except Exception as error:  # those of Ray and of Ray Data share no base class
+            cause = (str(error).strip() or repr(error)).splitlines()[-1]
             raise VirreqError(f"the run on Ray stopped ({cause:.300}): run it again to resume") from error
 
 
@@ -111,7 +117,7 @@ def _connected(address: str | None) -> Iterator[Any]:
             import ray.data
 
             if not (joined := ray.is_initialized()):
-                local = {} if address else {"include_dashboard": False}
+                local: dict[str, Any] = {} if address else {"include_dashboard": False}
                 try:
                     ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **local)
                 except (ConnectionError, ValueError) as error:
@@ -134,6 +140,7 @@ def _kept_local(home: Path) -> dict[str, str]:
     return {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, despite its name
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_BACKEND_LOG_LEVEL": "fatal",  # its core would print advice for Ray's own programmers
         "HOME": str(home),
         "USERPROFILE": str(home),
         "PYTHONUSERBASE": site.getuserbase(),

@@ -136,7 +136,7 @@ class Job:
     def _is_current(self, earlier: Scene, files: Files, frame: Photo | None, recognizer: Recognizer) -> bool:
         """Whether parsing again would give this tree. The files alone tell, so no journal can be out of step."""
         assert files.tree and earlier.image_record
-        if earlier.bundle != recognizer.bundle.identity or (files.picture and not files.picture.exists()):
+        if earlier.bundle != recognizer.identity or (files.picture and not files.picture.exists()):
             return False
         if json.loads(read_text(files.tree, tree_file.MAX_FILE_BYTES)).get("parse") != self._settings:
             return False

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import cv2
 
@@ -102,12 +103,12 @@ def frames(video: Path, every: int, first: int = 0) -> Iterator[tuple[int, Array
 
 @contextmanager
 def _opened(video: Path) -> Iterator[cv2.VideoCapture]:
-    # As a file, since FFmpeg would take some names for addresses, and OpenCV crashes on names that are not UTF-8.
-    with existing_file(video).open("rb") as file:
-        capture = cv2.VideoCapture(file, cv2.CAP_FFMPEG, [])
-        try:
-            if not capture.isOpened():
-                raise InputError(f"{video} is not a video that OpenCV reads: convert it to H.264 in MP4")
-            yield capture
-        finally:
-            capture.release()
+    # Absolute, since FFmpeg would take some names for addresses; as bytes, since other text than UTF-8 crashes OpenCV.
+    name: Any = os.fsencode(existing_file(video).absolute())
+    capture = cv2.VideoCapture(name, cv2.CAP_FFMPEG)
+    try:
+        if not capture.isOpened():
+            raise InputError(f"{video} is not a video that OpenCV reads: convert it to H.264 in MP4")
+        yield capture
+    finally:
+        capture.release()

@@ -7,6 +7,7 @@ import typer
 
 from virreq_sdk.errors import InputError
 from virreq_sdk.knowledge import Knowledge
+from virreq_sdk.models.base import Effort
 
 BundleOption = Annotated[str | None, typer.Option("--bundle", help="A bundle's folder. Default: the default bundle.")]
 DeviceOption = Annotated[str, typer.Option("--device", help="auto, cpu, cuda, cuda:N or tensorrt.")]
@@ -17,6 +18,7 @@ ThingsOption = Annotated[
 ]
 StuffOption = Annotated[str | None, typer.Option("--stuff", help='Labels that are not counted: "road, sky".')]
 ThreadsOption = Annotated[int | None, typer.Option("--threads", min=1, help="CPU threads. Default: one for each core.")]
+EffortOption = Annotated[Effort, typer.Option("--effort", help="Trades time for accuracy in the default bundle.")]
 PictureOption = Annotated[bool, typer.Option("--picture/--no-picture", help="Write a picture beside each tree.")]
 
 # For one request on an image or a saved tree

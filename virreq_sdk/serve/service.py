@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from fastapi import HTTPException
@@ -22,6 +23,16 @@ from virreq_sdk.serve.schemas import Health
 from virreq_sdk.serve.session import Session
 from virreq_sdk.serve.settings import MB, Settings
 from virreq_sdk.tree import Scene
+
+
+@dataclass(frozen=True)
+class _Examples:
+    """Saved trees with their images, read anew on each pass, so that only one is in memory."""
+
+    files: Sequence[tuple[Path, Path]]
+
+    def __iter__(self) -> Iterator[Scene]:
+        return (tree_file.restore(tree, image) for tree, image in self.files)
 
 
 class Service:
@@ -165,7 +176,7 @@ class Service:
                     session.scene.save(copies[-1][0])
                     shutil.copy(session.file, copies[-1][1])
             with self.workers:
-                self._answer_with(self.untaught.teach(tree_file.restore(*copy) for copy in copies), chosen)
+                self._answer_with(self.untaught.teach(_Examples(copies)), chosen)
 
     def forget(self) -> None:
         with self._teaching:

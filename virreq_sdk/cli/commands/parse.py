@@ -1,7 +1,9 @@
 """`virreq parse`."""
 
 import json
+import sys
 from collections import Counter
+from contextlib import nullcontext, redirect_stdout
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
@@ -35,6 +37,7 @@ def parse(
     bundle: options.BundleOption = None,
     device: options.DeviceOption = "auto",
     threads: options.ThreadsOption = None,
+    effort: options.EffortOption = "balanced",
 ) -> None:
     """Find the whole tree of each image: regions, instances, and their parts. Run it again to resume."""
     chosen = options.chosen_knowledge(knowledge, things, stuff)
@@ -42,16 +45,22 @@ def parse(
         sources, chosen, out, every=every, picture=picture, min_score=min_score, min_area=min_area, strict=strict
     )
     if ray or ray_address:
-        outcomes = batch.run_on_ray(bundle, device, threads, workers, ray_address)
+        outcomes = batch.run_on_ray(bundle, device, threads, effort, workers=workers, address=ray_address)
     else:
-        recognizer = cache(lambda: Recognizer.load(bundle, device, threads))
+        recognizer = cache(lambda: Recognizer.load(bundle, device, threads, effort))
         if batch.many:
             recognizer()  # before the bar appears, since a first build shows its own progress
         outcomes = batch.run(recognizer, workers)
-    counts = Counter[str]()
-    for outcome in outcomes:
-        counts[outcome.status] += 1
-        _report(outcome, batch.many, as_json)
+    counts, stdout = Counter[str](), sys.stdout
+    with redirect_stdout(sys.stderr) if as_json else nullcontext():  # Ray prints its news to stdout
+        for outcome in outcomes:
+            counts[outcome.status] += 1
+            if outcome.message:
+                complain(outcome.message)
+            if as_json:
+                print(json.dumps(_data(outcome)), file=stdout, flush=True)
+            elif not outcome.message:
+                _print(outcome, batch.many)
     if batch.summary and not as_json:
         print(f"Wrote {batch.summary}")
     if counts["current"] and batch.many:
@@ -61,18 +70,16 @@ def parse(
     raise typer.Exit(1 if counts["failed"] else 0)
 
 
-def _report(outcome: Outcome, many: bool, as_json: bool) -> None:
+def _data(outcome: Outcome) -> dict[str, Any]:
+    head = {"files": outcome.files.names(), "status": outcome.status, "frame": outcome.frame}
     if outcome.message:
-        complain(outcome.message)
-    if as_json:
-        line: dict[str, Any] = {"files": outcome.files.names(), "status": outcome.status, "frame": outcome.frame}
-        if outcome.message:
-            line["kept" if outcome.status == "kept" else "error"] = outcome.message
-        elif outcome.files.tree:
-            line |= json.loads(outcome.files.tree.read_bytes())
-        print(json.dumps(line), flush=True)
-    elif not outcome.message:
-        if outcome.scene and not many:
-            print_tree(outcome.files, outcome.scene, "Wrote" if outcome.status == "parsed" else "Up to date:")
-        else:
-            print(f"{outcome.name}: {outcome.findings}", flush=True)
+        return {**head, "kept" if outcome.status == "kept" else "error": outcome.message}
+    assert outcome.files.tree
+    return {**head, **json.loads(outcome.files.tree.read_bytes())}
+
+
+def _print(outcome: Outcome, many: bool) -> None:
+    if outcome.scene and not many:
+        print_tree(outcome.files, outcome.scene, "Wrote" if outcome.status == "parsed" else "Up to date:")
+    else:
+        print(f"{outcome.name}: {outcome.findings}", flush=True)

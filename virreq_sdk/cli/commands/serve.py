@@ -30,6 +30,7 @@ def serve(
     bundle: options.BundleOption = None,
     device: options.DeviceOption = "auto",
     threads: options.ThreadsOption = None,
+    effort: options.EffortOption = "balanced",
 ) -> None:
     """Serve the click viewer and the JSON API."""
     from virreq_sdk.serve import Settings, create_app, listen, server_for  # `--help` works without the extra
@@ -37,7 +38,7 @@ def serve(
     limits = workers, queue, max_upload_mb, max_megapixels, max_scenes, cache_mb, trees_mb
     settings = Settings(host, token, tuple(allow_host or ()), *limits, taught_folder=out)
     with listen(host, port) as listener:  # first, so that a port in use is told before a bundle is built
-        recognizer = Recognizer.load(bundle, device, threads)
+        recognizer = Recognizer.load(bundle, device, threads, effort)
         server = server_for(create_app(recognizer, settings))
         name = "localhost" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         url = f"http://{name}:{listener.getsockname()[1]}/"

@@ -62,6 +62,7 @@ function choose(id) {
   stage.show(scene, node);
   tree.select(selectedId);
   byId("target").textContent = node ? node.path.join(" › ") : "the picture";
+  byId("find-each").disabled = node?.kind !== "region" || scene.nodes.some(({ parent }) => parent === node.id);
   labels.placeholder = lastAsked.get(pathKey(node)) ?? (node ? "its parts, with commas between" : "person, sky, road…");
   const hints = Object.entries(HINTS[node?.kind ?? "scene"]);
   byId("hint").replaceChildren(...hints.flatMap(([key, text], i) => [i ? "  ·  " : "", element("kbd", {}, key), ` ${text}`]));
@@ -217,14 +218,21 @@ function onBox(box) {
   });
 }
 
-async function findEach(region) {
-  const { found } = await change("POST", `/nodes/${region.id}/instances`);
+async function findEach() {
+  const { found } = await change("POST", `/nodes/${selectedId}/instances`);
   notify(`Found ${found.length || "none"}.`);
 }
 
 async function teach() {
   const examples = (await call("GET", "api/scenes")).filter((each) => each.edited || each.taught || each.id === scene.id);
   showHealth(await call("PUT", "api/teaching", { scenes: examples.map(({ id }) => id) }));
+  // Names that were given by renaming or clicking are asked of the next photograph too.
+  const asked = lastAsked.get(pathKey(null))?.split(/(?<!\\),/) ?? [];
+  const own = scene.nodes.filter((node) => !node.parent && node.origin === "user" && node.label !== "object");
+  const spoken = (text) => text.split(/(?<!\\)\|/)[0].replaceAll("_", " ").trim().toLowerCase();
+  const texts = [...own.map((node) => node.label.replace(/[[\],|*\\]/g, "\\$&")), ...asked];
+  const unique = [...new Map(texts.map((text) => [spoken(text), text.trim()])).values()].filter(Boolean);
+  if (unique.length) lastAsked.set(pathKey(null), unique.join(", "));
   notify("Learned. The next photograph will benefit.");
 }
 
@@ -238,7 +246,6 @@ tree.listen({
   onHover: hover,
   onSelect: choose,
   onDelete: remove,
-  onFindEach: (node) => later(`Finding each ${node.label}`, () => findEach(node)),
   onRename: (node, label) => later("", () => change("PATCH", `/nodes/${node.id}`, { label })),
 });
 
@@ -262,6 +269,7 @@ const buttons = {
   "zoom-out": () => stage.zoom(1 / 1.5),
   "download-tree": () => download("tree", ".json"),
   "download-coco": () => download("coco", ".coco.zip"),
+  "find-each": () => later("Finding each one", findEach),
   teach: () => later("Learning", teach),
   forget: () => later("", async () => showHealth(await call("DELETE", "api/teaching"))),
   "save-taught": () => later("Saving", async () => notify(`Saved in ${(await call("POST", "api/teaching/save")).folder}`)),

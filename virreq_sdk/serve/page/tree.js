@@ -28,7 +28,6 @@ function facts(node, scene) {
 
 function branch(node, scene) {
   const children = scene.nodes.filter((each) => each.parent === node.id);
-  const canSplit = node.kind === "region" && !children.length;
   const row = element(
     "div",
     { className: `row ${node.kind}`, role: "treeitem", tabIndex: -1 },
@@ -39,7 +38,6 @@ function branch(node, scene) {
       element(
         "span",
         { className: "actions" },
-        canSplit && action("Find each", "Split this region into its instances", () => on.onFindEach(node)),
         action("Rename", "F2", () => startRenaming(node)),
         action("Delete", "Delete", () => on.onDelete(node)),
       ),
