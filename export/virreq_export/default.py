@@ -23,6 +23,7 @@ from virreq_sdk.geometry import Size
 from virreq_sdk.images import Photo
 from virreq_sdk.models import clip_dino, sam2
 from virreq_sdk.models.clip_dino import CLIP_PATCH, DINO_PATCH, FINER, MAX_PATCHES, MIN_PATCHES
+from virreq_sdk.models.words import Level, Settings
 
 CLIP, DINO, SAM = "ViT-B-16", "facebook/dinov2-small", "facebook/sam2.1-hiera-tiny"
 CONSTANTS = (
@@ -30,15 +31,12 @@ CONSTANTS = (
 )  # written by `python -m virreq_export.calibration`
 
 
-def type1_settings(constants: dict[str, Any]) -> clip_dino.Settings:
-    return clip_dino.Settings(
-        scene=clip_dino.Level(
-            tokens=600, backgrounds=vocabulary.BACKGROUNDS, rivals=vocabulary.THINGS, **constants["scene"]
-        ),
-        parts=clip_dino.Level(
-            tokens=400, backgrounds=vocabulary.REMAINDERS, rivals=vocabulary.PARTS, **constants["parts"]
-        ),
+def type1_settings(constants: dict[str, Any]) -> Settings:
+    return Settings(
+        scene=Level(tokens=600, backgrounds=vocabulary.BACKGROUNDS, rivals=vocabulary.THINGS, **constants["scene"]),
+        parts=Level(tokens=400, backgrounds=vocabulary.REMAINDERS, rivals=vocabulary.PARTS, **constants["parts"]),
         thing=constants["thing"],
+        typical=constants["typical"],
         wordings=vocabulary.WORDINGS,
     )
 
@@ -74,7 +72,7 @@ def type1_source() -> FamilySource:
         text_encoder=text.name,
         weights=[clip_weights(CLIP), Weights(origin=DINO, licence="Apache-2.0")],
     )
-    return FamilySource(entry, [graph], text, prompts=clip_dino.own_prompts(settings))
+    return FamilySource(entry, [graph], text, prompts=settings.prompts())
 
 
 def type2_source() -> FamilySource:

@@ -5,20 +5,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from pydantic import BaseModel, Field
 
 from virreq_sdk.arrays import Floats
 from virreq_sdk.geometry import Box, Size
 from virreq_sdk.images import Photo
-from virreq_sdk.labels import Label, LabelPath, spoken
+from virreq_sdk.labels import Label, LabelPath
 from virreq_sdk.models.base import Question, TypeI
-from virreq_sdk.models.cues import SCALE, Context, Queries
+from virreq_sdk.models.cues import Context
 from virreq_sdk.models.edges import Guide
 from virreq_sdk.models.features import Features
-from virreq_sdk.models.formula import SHARE_TO_LOGIT, Formula, softmax
+from virreq_sdk.models.formula import SHARE_TO_LOGIT, softmax
+from virreq_sdk.models.words import Level, Settings, Words
 from virreq_sdk.partition import OTHERS, Scores
 from virreq_sdk.teaching.lessons import Lessons
-from virreq_sdk.texts import unit
 
 GRAPH = "clip_dino.image"
 CLIP_PATCH, DINO_PATCH = 16, 14
@@ -31,26 +30,6 @@ MIN_TOKENS, PIXELS_A_TOKEN = 144, 25  # a small window has too little detail to 
 BATCH = 64  # labels judged at once, which bounds memory
 CONTRAST = 1.5  # edges are snapped on sharpened shares: on logits, a sure region would push into an unsure one
 SURE = 3  # a label that is there, but peaks below this logit, is helped up
-ANY_PARENT, ANY_PART = "thing", "part"
-
-
-class Level(BaseModel):
-    """How labels are judged in a scene, or inside an object."""
-
-    tokens: int = Field(ge=MIN_TOKENS, le=MAX_PATCHES**2)
-    backgrounds: list[str]
-    rivals: list[str]
-    presence: Formula  # the log-odds that a cell shows a label; it joins the label's region above 0
-    gate: Formula  # above 0 if the label is there at all
-    rank: Formula  # decides among the labels of a request
-    cover: Formula  # the same when there are no "others", and the labels are known to describe the node
-
-
-class Settings(BaseModel):
-    scene: Level
-    parts: Level
-    thing: list[float] = Field(min_length=384, max_length=384)  # in DINOv2's space, from surroundings to objects
-    wordings: dict[str, list[str]]  # what to say in place of a word
 
 
 @dataclass
@@ -60,10 +39,7 @@ class Handle:
     features: Features
     guide: Guide
     scene: Context | None = field(default=None, repr=False)
-
-    @cached_property
-    def teachable(self) -> Floats:
-        return self.features.teachable(self.cells)
+    teachable: Floats | None = field(default=None, repr=False)
 
 
 class ClipDino(TypeI[Handle]):
@@ -73,10 +49,15 @@ class ClipDino(TypeI[Handle]):
     def settings(self) -> Settings:
         return self.read_settings(Settings)
 
+    @cached_property
+    def words(self) -> Words:
+        return Words(self.texts, self.settings)
+
     def window(self, image: Box, box: Box) -> Box:
         return box.grown(box.width // 12, box.height // 12) & image
 
-    def encode(self, photo: Photo, window: Box) -> Handle:
+    def encode(self, photo: Photo, window: Box, mirrored: bool = False) -> Handle:
+        """With `mirrored`, the graph sees the mirror image, and its features are turned back."""
         level = self.settings.scene if window == photo.box else self.settings.parts
         tokens = min(level.tokens, max(MIN_TOKENS, window.area // PIXELS_A_TOKEN))
         grids = [patch_grid(window.size, round(tokens * factor)) for factor, _ in VIEWS[self.effort]]
@@ -84,7 +65,8 @@ class ClipDino(TypeI[Handle]):
         # One pass over the photograph, which may be huge; the other sizes come from the result.
         source = Photo(photo.resized((cells[0] * DINO_PATCH, cells[1] * DINO_PATCH), window))
         views = [
-            self._view(source, grid, mirrored) for grid, (_, mirrored) in zip(grids, VIEWS[self.effort], strict=True)
+            self._view(source, grid, mirrored != turned)
+            for grid, (_, turned) in zip(grids, VIEWS[self.effort], strict=True)
         ]
         features = (
             views[0] if len(views) == 1 else Features.blended(list(zip(views, map(_cells, grids), strict=True)), cells)
@@ -108,7 +90,10 @@ class ClipDino(TypeI[Handle]):
         first = int(not question.others)
         winners = first + np.unique(shares[first:, inside].argmax(axis=0))
         shares = np.maximum(shares[winners], 1e-6) ** CONTRAST
-        snapped = handle.guide.snap((shares / shares.sum(axis=0)).reshape(-1, *handle.cells[::-1]))
+        # Parts often differ little in colour, and taught labels are already near their edges: more passes blur them.
+        taught = any(self.lessons.correction(question.path, label.name) for label in question.labels)
+        passes = 1 if taught or question.path else 3
+        snapped = handle.guide.snap((shares / shares.sum(axis=0)).reshape(-1, *handle.cells[::-1]), passes)
         return Scores(
             SHARE_TO_LOGIT * snapped, tuple(row - 1 if row else OTHERS for row in winners.tolist()), handle.window
         )
@@ -135,7 +120,14 @@ class ClipDino(TypeI[Handle]):
             presence = presence[labels]
             presence += np.maximum(SURE - context.peak(presence), 0) / (1 + len(labels))
             logits[0] = -presence.max(axis=0, initial=-30)
+            if question.path:  # the more of an object's parts are named, the less of it is left over
+                logits[0] -= np.log(max(1, len(labels)))
         return softmax(logits, axis=0)
+
+    def teachable(self, handle: Handle) -> Floats:
+        if handle.teachable is None:
+            handle.teachable = handle.features.teachable(handle.cells, np.array(self.settings.typical, np.float32))
+        return handle.teachable
 
     def _corrected(self, handle: Handle, question: Question, shares: Floats) -> Floats:
         """Taught labels take what their lessons give them. The others, and "others", divide the rest as before."""
@@ -143,16 +135,14 @@ class ClipDino(TypeI[Handle]):
         if not (taught := {row: lesson for row, lesson in enumerate(lessons, 1) if lesson}):
             return shares
         rows, (weights, trust) = list(taught), map(np.array, zip(*taught.values(), strict=True))
-        claimed = np.maximum(trust[:, None] * shares[rows] + weights @ handle.teachable.T, 0)
+        claimed = np.maximum(trust[:, None].astype(np.float32) * shares[rows] + weights @ self.teachable(handle).T, 0)
         shares[rows] = 0
         shares *= np.maximum(1 - claimed.sum(axis=0), 0) / shares.sum(axis=0)
         shares[rows] = claimed
         return shares
 
     def prompts(self, label: Label, path: LabelPath) -> list[str]:
-        if not path:
-            return self._wordings(label, path)
-        return [*self._wordings(label, path), *label.wordings, spoken(path[-1]), part_of(ANY_PART, path[-1])]
+        return self.words.prompts(label, path)
 
     def level(self, path: LabelPath) -> Level:
         return self.settings.parts if path else self.settings.scene
@@ -163,14 +153,7 @@ class ClipDino(TypeI[Handle]):
         # Even a mask too thin to cover a visible share of any cell has to be answered.
         inside = question.within.coverage(handle.window, handle.cells).ravel()
         inside = inside if inside.any() else np.ones_like(inside)
-        level = self.level(question.path)
-        words = [*level.backgrounds, *level.rivals]
-        if question.path:
-            # "Part of a car" less "part of a thing" turns the stored rivals into this parent's, with one embedding.
-            own, generic = self.texts.embed([part_of(ANY_PART, question.path[-1]), part_of(ANY_PART, ANY_PARENT)])
-            rivals = unit(self.texts.embed([part_of(word, ANY_PARENT) for word in words]) + own - generic)
-        else:
-            rivals = self.texts.embed(words)
+        level, rivals = self.level(question.path), self.words.rivals(question.path)
         thing = np.array(self.settings.thing, np.float32)
         context = Context(handle.features, inside, rivals, len(level.backgrounds), thing)
         if not question.path:
@@ -182,7 +165,7 @@ class ClipDino(TypeI[Handle]):
         level, path = self.level(question.path), question.path
         for start in range(0, len(question.labels), BATCH):
             labels = question.labels[start : start + BATCH]
-            cues = context.cues(self._queries([self._wordings(label, path) for label in labels]))
+            cues = context.cues(self.words.queries(labels, path))
             if path:
                 cues |= self._part_cues(context, labels, path[-1])
             cues["presence"] = level.presence(cues)
@@ -191,34 +174,13 @@ class ClipDino(TypeI[Handle]):
 
     def _part_cues(self, context: Context, labels: Sequence[Label], parent: str) -> dict[str, Floats]:
         """CLIP sees a dog in "wheel of a dog", so whether a part is there at all is asked of its bare name."""
-        part_centre, thing_centre = self._centres
-        names = self._queries([label.wordings for label in labels])
-        names = Queries(SCALE * (names.vectors - part_centre), names.starts)
-        bare = names.best(context.features.sharp)
-        belonging = names.best(self.texts.embed([spoken(parent)]) - thing_centre)
+        names = self.words.bare_parts(labels)
+        bare, belonging = names.best(context.features.sharp), names.best(self.words.bare_parent(parent))
         return {"bare": bare - context.mean(bare), "bare_peak": context.peak(bare), "belonging": belonging}
-
-    @cached_property
-    def _centres(self) -> list[Floats]:
-        levels = self.settings.parts, self.settings.scene
-        return [self.texts.embed([*level.backgrounds, *level.rivals]).mean(axis=0) for level in levels]
-
-    def _wordings(self, label: Label, path: LabelPath) -> list[str]:
-        if path:
-            return [part_of(word, path[-1]) for word in label.wordings]
-        return [wording for word in label.wordings for wording in self.settings.wordings.get(word, [word])]
-
-    def _queries(self, wordings: list[list[str]]) -> Queries:
-        vectors = self.texts.embed([wording for group in wordings for wording in group])
-        return Queries(vectors, np.cumsum([0, *map(len, wordings[:-1])]))
 
 
 def _cells(grid: Size) -> Size:
     return round(grid[0] * FINER), round(grid[1] * FINER)
-
-
-def part_of(part: str, parent: str) -> str:
-    return f"{part} of a {spoken(parent)}"
 
 
 def patch_grid(size: Size, tokens: int) -> Size:
@@ -226,12 +188,6 @@ def patch_grid(size: Size, tokens: int) -> Size:
     long = min(MAX_PATCHES, round((tokens * max(size) / min(size)) ** 0.5))
     short = max(MIN_PATCHES, round(tokens / long))
     return (long, short) if size[0] >= size[1] else (short, long)
-
-
-def own_prompts(settings: Settings) -> list[str]:
-    """What the family embeds whatever the request."""
-    scene, parts = ([*level.backgrounds, *level.rivals] for level in (settings.scene, settings.parts))
-    return [*scene, *parts, *(part_of(word, ANY_PARENT) for word in (*parts, ANY_PART))]
 
 
 FAMILY = ClipDino

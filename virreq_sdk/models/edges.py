@@ -6,7 +6,6 @@ import numpy as np
 from virreq_sdk.arrays import Array, Floats, Pixels
 
 RADIUS = 4  # in half-size pixels
-PASSES = 3  # a few small windows follow an outline better than one large one
 FLATNESS = 1e-4  # colour differences with less variance than this, on a scale of 0 to 1, are not edges
 
 
@@ -24,12 +23,12 @@ class Guide:
         cofactors = np.cross(covariance[[1, 2, 0]], covariance[[2, 0, 1]], axis=1)
         self.inverse = cofactors / (cofactors[0] * covariance[0]).sum(axis=0)
 
-    def snap(self, coarse: Floats) -> Floats:
-        """(n, rows, columns) shares that add up to 1, at the guide's size."""
+    def snap(self, coarse: Floats, passes: int) -> Floats:
+        """(n, rows, columns) shares that add up to 1, at the guide's size. Each pass can move an edge further."""
         snapped = np.empty((len(coarse), *self.size[::-1]), np.float32)
         for shares, out in zip(coarse[1:], snapped[1:], strict=True):
             values: Array = cv2.resize(shares, self.half)
-            for _ in range(PASSES - 1):
+            for _ in range(passes - 1):
                 slopes, offset = self._fit(values)
                 values = np.einsum("cyx,cyx->yx", slopes, self.small) + offset
             slopes, offset = self._fit(values)

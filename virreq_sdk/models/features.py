@@ -11,6 +11,7 @@ from virreq_sdk.arrays import Array, Floats
 from virreq_sdk.geometry import Size
 from virreq_sdk.texts import unit
 
+FOLDS = 640
 TEACHABLE_VERSION = 1  # of `Features.teachable`, which stored lessons are sums of
 
 
@@ -41,17 +42,21 @@ class Features:
         order = np.arange(len(self.dino)).reshape(cells[::-1])[:, ::-1].ravel()
         return Features(self.sharp[order], self.smooth[order], self.dino[order], self.whole)
 
-    def teachable(self, cells: Size) -> Floats:
-        """What teaching fits a linear function of: each cell, its surroundings, and folds that let the function bend."""
+    def teachable(self, cells: Size, typical: Floats) -> Floats:
+        """What teaching fits a linear function of: each cell, its surroundings, and folds that let the function bend.
+
+        Each part is about zero on average, with the help of a `typical` CLIP vector, and there is no constant. So what
+        is taught fades on cells that are unlike all the examples.
+        """
         around = _filtered(self.dino, cells, lambda maps: cv2.blur(maps, (5, 5)))
-        folds = np.abs(self.dino @ _fold_directions())
-        return np.hstack([self.dino, 0.7 * self.sharp, 0.8 * around, folds, np.ones_like(folds[:, :1])])
+        folds = (np.abs(self.dino @ _fold_directions()) - (2 / np.pi) ** 0.5) * (1.5 / FOLDS**0.5)
+        return np.hstack([self.dino, 0.7 * (self.sharp - typical), 0.8 * around, folds])
 
 
 @cache
 def _fold_directions() -> Floats:
     # NumPy promises never to change this generator, so stored lessons stay valid.
-    return (np.random.RandomState(0).standard_normal((384, 640)) * 1.5 / 640**0.5).astype(np.float32)
+    return np.random.RandomState(0).standard_normal((384, FOLDS)).astype(np.float32)
 
 
 def _filtered(vectors: Floats, cells: Size, operation: Callable[[Array], Array]) -> Floats:

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from pydantic import BaseModel
 
-from virreq_sdk.arrays import Array, Bools, Floats
+from virreq_sdk.arrays import Array, Floats
 from virreq_sdk.backends import Tensor
 from virreq_sdk.geometry import Box, Point
 from virreq_sdk.images import Photo
@@ -17,6 +17,7 @@ from virreq_sdk.labels import Label, LabelPath
 from virreq_sdk.masks import Mask, deepest_point
 from virreq_sdk.models.base import Instance, Target, TypeII
 from virreq_sdk.models.formula import Formula, sigmoid
+from virreq_sdk.models.mask_cues import areas, evidence_cues, mean_inside, shape_cues
 from virreq_sdk.partition import OTHERS, Scores
 from virreq_sdk.tree import Prompt
 
@@ -25,10 +26,12 @@ SIDE = 1024  # the image is stretched to a square
 GRID = 256  # a side of the masks
 OFF, ON, TOP_LEFT, BOTTOM_RIGHT, END = range(5)  # kinds of point
 MAX_POINTS = 64  # in one prompt; the oldest give way
+GENEROSITY = 0.6  # added to SAM's logits, whose masks are a little tighter than people draw them
 SPECK = 0.03  # pieces and holes under this share of a mask are noise
 
 MIN_DEPTH = 1.5  # in cells: what is left of a region is not clicked if it is thinner than twice this
 MAX_CLICKS, MAX_MISSES = 400, 5  # for one region: in all, and in a row
+MIN_INSIDE = 0.5
 MIN_HIT = 0.15  # a mask that scores less is a miss
 
 SEGMENT_CLICKS = 10  # along each side
@@ -101,7 +104,7 @@ class Sam2(TypeII[Handle]):
                 offer = self.offer(handle, Prompt(include=(handle.pixel((cell[0], cell[1])),)), None)
                 for logits in offer.logits[offer.cues["iou"] * offer.cues["stability"] > MIN_SOUNDNESS]:
                     sample = logits[::4, ::4].ravel() > 0
-                    if (_areas(samples & sample) <= SAME_MASK * _areas(samples | sample)).all() and sample.any():
+                    if (areas(samples & sample) <= SAME_MASK * areas(samples | sample)).all() and sample.any():
                         kept.append(sigmoid(2 * logits))
                         samples = np.vstack([samples, sample])
             handle.segments = np.array(kept, np.float32).reshape(-1, GRID, GRID)
@@ -116,11 +119,15 @@ class Sam2(TypeII[Handle]):
             if misses == MAX_MISSES or (clicks and depth < MIN_DEPTH):
                 return
             offer = self.offer(handle, Prompt(include=(handle.pixel(cell),)), evidence)
-            offer.cues["in_region"] = _mean_inside(share, offer.logits > 0)
-            offer.cues["in_rest"] = _mean_inside(left, offer.logits > 0)
+            offer.cues["in_region"] = mean_inside(share, offer.logits > 0)
+            offer.cues["in_rest"] = mean_inside(left, offer.logits > 0)
             offer.cues["depth"] = np.full(4, np.log1p(depth))
-            index = int(self.settings.labelled(offer.cues).argmax())
-            score = float(sigmoid(self.settings.quality(offer.cues))[index])
+            # A mask that lies mostly outside the region is of something else, such as the body that a head is on.
+            scores = (
+                sigmoid(self.settings.quality(offer.cues)) * np.minimum(offer.cues["in_region"] / MIN_INSIDE, 1) ** 2
+            )
+            index = int((np.log(scores + 1e-9) + self.settings.labelled(offer.cues)).argmax())
+            score = float(scores[index])
             yield offer, index, score
             misses = misses + 1 if score < MIN_HIT else 0
             if score >= MIN_HIT or offer.cues["in_region"][index] > 0.5:  # a wild guess should not use the region up
@@ -153,13 +160,13 @@ class Sam2(TypeII[Handle]):
         places, kinds = zip(*points, ((0, 0), END), strict=True)
         scaled = (np.array(places) / handle.image.size).astype(np.float32)
         outputs = self.backend.run(DECODER, **handle.features, points=scaled, kinds=np.array(kinds, np.int32))
-        logits, ious = np.asarray(outputs["masks"]), np.asarray(outputs["ious"])
-        cues = _shape_cues(logits, ious)
+        logits, ious = np.asarray(outputs["masks"]) + GENEROSITY, np.asarray(outputs["ious"])
+        cues = shape_cues(logits, ious, handle.cell(prompt.include[0]) if prompt.include else (0, 0))
         cues["disobeyed"] = np.zeros(4, np.float32)
         for (x, y), sign in _signed_cells(handle, prompt):
             cues["disobeyed"] += sign * logits[:, y, x] <= 0
         if evidence is not None:
-            cues |= _evidence_cues(logits > 0, evidence, handle.cell(prompt.include[0]))
+            cues |= evidence_cues(logits > 0, evidence, handle.cell(prompt.include[0]))
         return Offer(prompt, logits, cues)
 
     def instance(self, handle: Handle, offer: Offer, index: int, score: float) -> Instance | None:
@@ -176,46 +183,6 @@ def _signed_cells(handle: Handle, prompt: Prompt) -> list[tuple[Point, int]]:
     return [
         (handle.cell(point), sign) for points, sign in ((prompt.include, 1), (prompt.exclude, -1)) for point in points
     ]
-
-
-def _areas(masks: Bools) -> Floats:
-    return np.array([np.count_nonzero(mask) for mask in masks], np.float32)
-
-
-def _mean_inside(values: Array, masks: Bools) -> Floats:
-    plane = values.astype(np.float32, copy=False)
-    return np.array([cv2.mean(plane, mask.view(np.uint8))[0] for mask in masks], np.float32)
-
-
-def _shape_cues(logits: Floats, ious: Floats) -> dict[str, Floats]:
-    masks = logits > 0
-    areas = _areas(masks) + 1
-    shared = np.array([_areas(masks & mask) for mask in masks])
-    return {
-        "iou": ious,
-        "stability": _areas(logits > 1) / (_areas(logits > -1) + 1),
-        "area": np.log(areas / GRID**2),
-        "relative_area": np.log(areas / areas.max()),
-        "agreement": (shared / (areas + areas[:, None] - shared)).mean(axis=0),
-        **{f"mask_{index}": row for index, row in enumerate(np.eye(4, dtype=np.float32))},
-    }
-
-
-def _evidence_cues(masks: Bools, evidence: Floats, cell: Point) -> dict[str, Floats]:
-    """A whole instance has its label inside it, and little of the label just outside."""
-    # The user vouches for the label at the click, so the bar is lowered to what the evidence is there.
-    level = float(evidence[cell[1], cell[0]])
-    likely = sigmoid(evidence - min(0.0, level - 1))
-    rims = np.array([cv2.dilate(mask.view(np.uint8), np.ones((13, 13), np.uint8)) > mask for mask in masks])
-    piece = (likely > 0.5).astype(np.uint8)
-    cv2.floodFill(piece, None, cell, 2)  # type: ignore[call-overload]
-    shared, areas = _areas(masks & (piece == 2)), _areas(masks)
-    return {
-        "evidence": _mean_inside(evidence, masks),
-        "inside": _mean_inside(likely, masks),
-        "around": _mean_inside(likely, rims),
-        "piece_iou": shared / (areas + np.count_nonzero(piece == 2) - shared),
-    }
 
 
 def _tidy(logits: Floats, handle: Handle, prompt: Prompt) -> Floats:

@@ -17,6 +17,7 @@ class Example:
     regions: dict[str, Mask]  # all that is known to show each label
     mistakes: dict[str, Mask]  # what the user took away from a label
     complete: frozenset[str]  # the labels that are known not to be in the uncovered pixels
+    sampled: bool  # whether single instances were picked, so that more of their kind may well be left
 
 
 def examples_of(scene: Scene) -> Iterator[Example]:
@@ -35,8 +36,9 @@ def examples_of(scene: Scene) -> Iterator[Example]:
             if each.label != UNNAMED
         )
         asked = [request for request in node.requests if request.kind == "regions" and request.exhaustive]
-        if regions or mistakes:
-            yield Example(node, regions, mistakes, frozenset(spoken(name) for each in asked for name in each.labels))
+        complete = frozenset(spoken(name) for each in asked for name in each.labels)
+        if regions or mistakes or complete:
+            yield Example(node, regions, mistakes, complete, any(child.kind == "instance" for child in children))
 
 
 def _trusted(child: Node, by_user: Mask) -> Mask:

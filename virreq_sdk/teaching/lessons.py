@@ -19,6 +19,7 @@ from virreq_sdk.labels import LabelPath, spoken
 
 FORMAT_VERSION = 1
 RIDGE = 4.0
+RARITY = 0.1  # regression shrinks a rare label's share, and this power of its rarity makes up for that
 DOUBT = 0.8  # the trust in the text is examples ** -DOUBT
 
 Key = tuple[LabelPath, frozenset[str]]  # a parent's path, and the labels that some cells speak of
@@ -30,14 +31,21 @@ class Sums:
 
     truth: Floats  # of features * the true share
     text: Floats  # of features * the text's share
-    examples: int = 0  # nodes in which the label was shown
+    examples: int  # nodes in which the label was shown
+    covered: float  # of the true share
+    cells: float  # of 1
 
     def __add__(self, other: "Sums") -> "Sums":
-        return Sums(self.truth + other.truth, self.text + other.text, self.examples + other.examples)
+        return Sums(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     @property
     def trust(self) -> float:
         return float(max(1, self.examples) ** -DOUBT)
+
+    @property
+    def target(self) -> Floats:
+        boost = float(max(self.covered / self.cells, 1e-3) ** -RARITY)
+        return boost * self.truth - self.trust * self.text
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,7 @@ class Lessons:
         weights = dict(self.weights)
         for keys, paths in alike.items():
             gram = np.sum([all_grams[key] for key in keys], axis=0, dtype=np.float64)
-            targets = np.stack([all_sums[path].truth - all_sums[path].trust * all_sums[path].text for path in paths], 1)
+            targets = np.stack([all_sums[path].target for path in paths], axis=1)
             solved = np.linalg.solve(gram + RIDGE * np.eye(len(gram)), targets).astype(np.float32)
             weights |= zip(paths, solved.T.copy(), strict=True)
         return Lessons(all_grams, all_sums, weights)
@@ -96,7 +104,7 @@ class Lessons:
             "format_version": FORMAT_VERSION,
             "model": model,
             "grams": [[path, sorted(labels)] for path, labels in self.grams],
-            "labels": [[path, each.examples] for path, each in self.sums.items()],
+            "labels": [[path, each.examples, each.covered, each.cells] for path, each in self.sums.items()],
         }
         vectors = [[each.truth, each.text, self.weights[path]] for path, each in self.sums.items()]
         buffer = io.BytesIO()
@@ -118,6 +126,6 @@ class Lessons:
             labels = list(zip(header["labels"], stored["vectors"], strict=True))
         return cls(
             {(tuple(path), frozenset(names)): gram for (path, names), gram in grams},
-            {tuple(path): Sums(truth, text, examples) for (path, examples), (truth, text, _) in labels},
-            {tuple(path): vectors[2] for (path, _), vectors in labels},
+            {tuple(path): Sums(truth, text, *counts) for (path, *counts), (truth, text, _) in labels},
+            {tuple(path): vectors[2] for (path, *_), vectors in labels},
         )

@@ -14,7 +14,8 @@ FILE = "lessons.npz"
 
 def _model(bundle: Bundle) -> str:
     """Names the features that lessons are sums of."""
-    return f"{TEACHABLE_VERSION}:{bundle.manifest.files.get(bundle.graph(GRAPH).variants.get('fp32', ''))}"
+    graph = bundle.manifest.files.get(bundle.graph(GRAPH).variants.get("fp32", ""))
+    return hashlib.sha256(repr([TEACHABLE_VERSION, graph, bundle.manifest.type1.settings]).encode()).hexdigest()
 
 
 def read_lessons(bundle: Bundle) -> Lessons:

@@ -1,5 +1,6 @@
 """Turns labelled scenes into the sums of `Lessons`, one scene at a time."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from virreq_sdk.teaching.lessons import Key, Lessons, Sums
 from virreq_sdk.tree import Scene
 
 UNLABELLED = 0.15  # the weight of "probably none of the labels", beside 1 for a cell that is known
+SIDED = re.compile(r"left|right|\b[lr]\b|port|starboard|driver|passenger")
 
 
 def teach(family: ClipDino, scenes: Iterable[Scene]) -> Lessons:
@@ -28,14 +30,21 @@ def teach(family: ClipDino, scenes: Iterable[Scene]) -> Lessons:
     shown: dict[LabelPath, set[str]] = {}
     for scene in scenes:
         for example in _examples(scene):
-            shown.setdefault(_parent(example), set()).update(example.regions)
+            if example.regions or example.mistakes:
+                shown.setdefault(_parent(example), set()).update(example.regions)
     if not shown:
         raise InputError("the examples hold no labelled region: attach masks, click instances or remove mistakes first")
     totals = _Totals(family)
     for scene in scenes:
         for example in _examples(scene):
             assert scene.photo
-            totals.add(scene.photo, example, shown[_parent(example)])
+            labels = shown.get(_parent(example), set())
+            if not (labels or example.mistakes):
+                continue
+            totals.add(scene.photo, example, labels, mirrored=False)
+            # A mirror image is a second example for free, unless the labels tell left from right.
+            if not any(SIDED.search(label) for label in labels):
+                totals.add(scene.photo, example, labels, mirrored=True)
     return family.lessons.extended(totals.grams, totals.sums)
 
 
@@ -58,10 +67,10 @@ class _Totals:
         self.grams: dict[Key, Floats] = {}
         self.sums: dict[LabelPath, Sums] = {}
 
-    def add(self, photo: Photo, example: Example, shown: set[str]) -> None:
+    def add(self, photo: Photo, example: Example, shown: set[str], mirrored: bool) -> None:
         family, node, names = self.family, example.node, sorted(shown | set(example.mistakes))
-        handle = family.encode(photo, family.window(photo.box, node.box))
-        features = handle.teachable
+        handle = family.encode(photo, family.window(photo.box, node.box), mirrored)
+        features = family.teachable(handle)
         text = family.text_shares(handle, Question(list(map(Label, names)), node.path, node.shape, others=True))[1:]
 
         def share(mask: Mask) -> Floats:
@@ -75,22 +84,24 @@ class _Totals:
                 key = _parent(example), frozenset(names[row] for row in rows)
                 self.grams[key] = scaled.T @ scaled + self.grams.get(key, 0)
                 products = ((shares[rows][:, cells] * root) @ scaled for shares in (truth, text))
-                for row, *pair in zip(rows, *products, strict=True):
-                    path, new = (*key[0], names[row]), Sums(*pair, examples=int(names[row] in present))
+                for row, found, said in zip(rows, *products, strict=True):
+                    amounts = float(truth[row] @ weights), float(weights.sum())
+                    path, new = (*key[0], names[row]), Sums(found, said, int(names[row] in present), *amounts)
                     self.sums[path] = new + self.sums[path] if path in self.sums else new
 
         truth = np.stack([share(example.regions.get(name, EMPTY)) for name in names])
         wrong = Mask.union(example.mistakes.values())
         rest = share(node.shape - Mask.union([*example.regions.values(), wrong]))
-        if example.regions:
-            # A small region counts for more than its area, or thin things would never win a cell.
-            labelled = (truth.sum(axis=1) + 3) ** -0.5 @ truth
-            labelled *= truth.sum() / max(labelled.sum(), 1e-6)
-            certain = shown <= example.complete
-            weights = labelled + rest * (1 if certain else UNLABELLED)
-            known = np.maximum(truth.sum(axis=0) + rest, 1e-6)  # a cell's part outside the node does not count
-            count(shown, weights, truth / known, list(example.regions))
-            if not certain:
-                count(shown & example.complete, rest * (1 - UNLABELLED), truth / known)
+        # A small region counts for more than its area, or thin things would never win a cell.
+        labelled = (truth.sum(axis=1) + 3) ** -0.5 @ truth
+        labelled *= truth.sum() / max(labelled.sum(), 1e-6)
+        targets = truth / np.maximum(truth.sum(axis=0) + rest, 1e-6)  # a cell's part outside the node does not count
+        present = [] if mirrored else list(example.regions)
+        if shown <= example.complete:
+            count(shown, labelled + rest, targets, present)
+        else:
+            doubt = UNLABELLED * bool(example.regions) * (1 - example.sampled * text.sum(axis=0))
+            count(shown, labelled + rest * doubt, targets, present)
+            count(shown & example.complete, rest * (1 - doubt), targets)
         for name, mask in example.mistakes.items():
             count([name], share(mask), truth)

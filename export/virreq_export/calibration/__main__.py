@@ -30,7 +30,12 @@ def fit_regions(family: clip_dino.ClipDino, objects: Dataset, scenes: Dataset, p
     )
     part_sets = [list(regions.part_examples(family, dataset, PART_IMAGES)) for dataset in parts]
     anatomy = list(regions.anatomy_examples(family, objects))
-    return {"thing": thing, "scene": scene, "parts": regions.fit_parts(part_sets, anatomy)}
+    return {
+        "thing": thing,
+        "typical": regions.typical_cell(family, objects),
+        "scene": scene,
+        "parts": regions.fit_parts(part_sets, anatomy),
+    }
 
 
 def fit_instances(recognizer: Recognizer, objects: Dataset, parts: list[Dataset]) -> dict[str, Formula]:

@@ -14,7 +14,8 @@ from virreq_sdk.models.sam2 import GRID, Offer, Sam2
 from virreq_sdk.responder import ModelResponder
 from virreq_sdk.tree import Node, Prompt, Scene
 
-UNLABELLED = "iou stability area relative_area agreement mask_0 mask_1 mask_2".split()
+UNLABELLED = """iou iou_drop stability area relative_area agreement like_first raggedness centrality mask_0 mask_1
+    mask_2""".split()
 LABELLED = [*UNLABELLED, "evidence", "inside", "around", "piece_iou"]
 QUALITY = [*LABELLED, "in_region", "in_rest", "depth"]
 MIN_AREA = 400
@@ -43,28 +44,29 @@ def clicks(responder: ModelResponder, scene: Scene, rng: np.random.Generator) ->
             yield offer.cues, _ious(offer, _on_grid(truth, scene))
 
 
-def discoveries(responder: ModelResponder, truth: Scene, names: Sequence[str]) -> Iterator[tuple[Floats, bool]]:
-    """Explore the regions that the model finds. Yields each pick's cues, and whether it is a true instance."""
+def discoveries(responder: ModelResponder, truth: Scene, names: Sequence[str]) -> Iterator[Outcome]:
+    """Explore the regions that the model finds. A mask's IoU is with the true instance that it fits best."""
     sam, handle, scene = responder.type2, responder.instance_features(), Scene(truth.box.size)
     assert isinstance(sam, Sam2)
     for name, region in responder.decompose(scene, list(map(Label, names)), others=True).items():
         wanted = [_on_grid(node.shape, truth) for node in truth.find(name, "instance")]
-        for offer, index, _ in sam.explore(handle, responder.target(scene, Label(name)), region.shape):
-            yield table(offer.cues, QUALITY)[index], any(_ious(offer, each)[index] > 0.5 for each in wanted)
+        for offer, _, _ in sam.explore(handle, responder.target(scene, Label(name)), region.shape):
+            yield offer.cues, np.max([np.zeros(4), *(_ious(offer, each) for each in wanted)], axis=0)
 
 
 def fit_choosers(outcomes: Sequence[Outcome]) -> dict[str, Formula]:
     odds = np.exp(SHARPNESS * np.stack([ious for _, ious in outcomes]))
     targets, weights = odds / odds.sum(axis=1, keepdims=True), np.array([np.ptp(ious) + 0.05 for _, ious in outcomes])
     return {
-        kind: fit(names, np.stack([table(cues, names) for cues, _ in outcomes]), targets, weights, choice, 8, 1e-2)
+        kind: fit(names, np.stack([table(cues, names) for cues, _ in outcomes]), targets, weights, choice, 12, 4e-3)
         for kind, names in (("unlabelled", UNLABELLED), ("labelled", LABELLED))
     }
 
 
-def fit_quality(picks: Sequence[tuple[Floats, bool]]) -> Formula:
-    inputs, targets = map(np.array, zip(*picks, strict=True))
-    return fit(QUALITY, inputs, targets, np.ones(len(picks)), log_odds, 8, 5e-3)
+def fit_quality(outcomes: Sequence[Outcome]) -> Formula:
+    inputs = np.concatenate([table(cues, QUALITY) for cues, _ in outcomes])
+    targets = np.concatenate([ious > 0.5 for _, ious in outcomes]).astype(np.float32)
+    return fit(QUALITY, inputs, targets, np.ones(len(inputs)), log_odds, 12, 2e-3)
 
 
 def _piece(node: Node, pixels: Bools, x: int, y: int) -> Mask:

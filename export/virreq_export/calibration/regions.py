@@ -29,7 +29,7 @@ PARTS_GATE = "lead_peak bare_peak belonging".split()
 # Log-odds are moved by this much: the best overlap comes from taking cells that are less likely than not.
 SCENE_JOIN, PARTS_JOIN = 1.2, 1.2
 SCENE_PEAK = 0.4  # a label is there if its presence passes this somewhere
-PARTS_RECALL = 0.95  # the share of visible parts that the gate lets through
+PARTS_DOUBT = 1.3  # added to the gate's log-odds: a user who names a part mostly knows that it is there
 
 WIDE_WORDS = {
     "animal": "bird, cat, dog, horse, sheep, cow, elephant, bear, zebra, giraffe",
@@ -131,6 +131,11 @@ def fit_thing(family: ClipDino, dataset: Dataset) -> list[float]:
     return [round(value, 3) for value in np.linalg.solve(x.T @ x + 10 * np.eye(x.shape[1]), x.T @ y).tolist()]
 
 
+def typical_cell(family: ClipDino, dataset: Dataset) -> list[float]:
+    means = [family.encode(scene.photo, scene.box).features.sharp.mean(axis=0) for scene in dataset if scene.photo]
+    return [round(value, 4) for value in np.mean(means, axis=0).tolist()]
+
+
 def part_examples(family: ClipDino, dataset: Dataset, count: int) -> Iterator[Example]:
     (thing,) = dataset.knowledge.things
     names = [part.label.name for part in thing.parts]
@@ -178,10 +183,8 @@ def fit_parts(sets: Sequence[list[Example]], anatomy: list[Example]) -> dict[str
             )
     inputs, targets, weights = map(np.concatenate, zip(*rows, strict=True))
     gate = fit(PARTS_GATE, inputs, targets, weights, log_odds)
-    logits = gate(dict(zip(PARTS_GATE, inputs[targets].T, strict=True)))
-    bar = np.quantile(logits, 1 - PARTS_RECALL, weights=weights[targets], method="inverted_cdf")
     rank = _fit_rank(sets, PARTS_RANK, presence)
-    return {"presence": presence, "gate": shifted(gate, -float(bar)), "rank": rank, "cover": rank}
+    return {"presence": presence, "gate": shifted(gate, PARTS_DOUBT), "rank": rank, "cover": rank}
 
 
 def _fit_presence(

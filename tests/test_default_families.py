@@ -1,0 +1,102 @@
+"""The default bundle on real photographs: what is found, what is not, and where its edges lie."""
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw
+
+from virreq_sdk import Knowledge, Label, Recognizer
+from virreq_sdk.demo import installed_photo
+
+
+def share(node, box):
+    """How much of a box (x0, y0, x1, y1) a node covers."""
+    return node.mask[box[1] : box[3], box[0] : box[2]].mean()
+
+
+@pytest.fixture(scope="module")
+def astronaut(recognizer):
+    return recognizer.open(installed_photo("astronaut.png"))
+
+
+@pytest.fixture(scope="module")
+def motorcycle(recognizer):
+    return recognizer.open(installed_photo("motorcycle_left.png"))
+
+
+FACE, SUIT, FLAG, BACKDROP = (195, 90, 255, 160), (110, 280, 260, 400), (5, 10, 60, 150), (290, 10, 340, 120)
+ENGINE, FLOOR = (300, 240, 420, 330), (20, 450, 400, 495)
+
+
+def test_one_label_finds_that_thing_and_not_the_whole_picture(astronaut, motorcycle):
+    person = astronaut.decompose(["person"])["person"]
+    assert share(person, FACE) > 0.95 and share(person, SUIT) > 0.9 and share(person, FLAG) < 0.05
+    flag = astronaut.decompose(["flag"])["flag"]
+    assert share(flag, FLAG) > 0.9 and share(flag, FACE) == 0
+    bike = motorcycle.decompose(["motorcycle"])["motorcycle"]
+    assert share(bike, ENGINE) > 0.95 and share(bike, FLOOR) < 0.05
+    floor = motorcycle.decompose(["floor"])["floor"]
+    assert share(floor, FLOOR) > 0.9 and share(floor, ENGINE) < 0.05
+
+
+@pytest.mark.parametrize("absent", ["giraffe", "pizza", "sailing boat", "sea", "piano"])
+def test_what_is_not_there_is_not_found(astronaut, motorcycle, absent):
+    for scene, present in ((astronaut, "person"), (motorcycle, "motorcycle")):
+        assert scene.decompose([absent]) == {}
+        assert list(scene.decompose([absent, present])) == [present]
+
+
+def test_a_part_that_is_not_there_is_not_found(astronaut):
+    person = astronaut.probe((225, 300), "person")
+    assert person.decompose(["wheel", "beak"]) == {}
+    parts = person.decompose(["wheel", "face", "hair"])
+    assert list(parts) == ["face", "hair"]
+    assert share(parts["face"], FACE) > 0.8 and share(parts["face"], SUIT) == 0
+
+
+def test_a_wide_word_finds_its_kinds(recognizer, motorcycle):
+    assert share(motorcycle.decompose(["vehicle"])["vehicle"], ENGINE) > 0.9
+    cat = recognizer.open(installed_photo("chelsea.png"))
+    assert share(cat.decompose(["animal"])["animal"], (120, 60, 340, 240)) > 0.9
+    assert cat.decompose(["vehicle"]) == {}
+
+
+def test_a_synonym_finds_what_the_name_does_not(motorcycle):
+    assert motorcycle.decompose(["sea"]) == {}
+    assert share(motorcycle.decompose([Label("sea", ("motorbike",))])["sea"], ENGINE) > 0.9
+
+
+def test_the_label_decides_between_a_part_and_the_whole(astronaut):
+    person, face = (astronaut.probe((225, 125), label) for label in ("person", "face"))
+    assert share(person, SUIT) > 0.9
+    assert share(face, SUIT) == 0 and share(face, FACE) > 0.9
+
+
+def test_parse_finds_one_person_with_parts_that_stay_parts(recognizer):
+    scene = recognizer.parse(installed_photo("astronaut.png"), Knowledge("person[head*, torso]"))
+    person = max(scene.find("person"), key=lambda node: node.area)
+    assert person.kind == "instance" and share(person, SUIT) > 0.9 and share(person, BACKDROP) < 0.05
+    head = max(person.find("head"), key=lambda node: node.area)
+    assert share(head, FACE) > 0.9 and share(head, SUIT) == 0
+
+
+def test_edges_follow_the_image_and_not_the_patch_grid(recognizer):
+    """Patches here are 14 pixels wide, so an outline within 3 pixels cannot come from them."""
+    picture, truth = Image.new("RGB", (560, 420), (40, 90, 220)), Image.new("1", (560, 420))
+    outline = [(103, 97), (431, 61), (467, 333), (271, 279), (131, 359)]
+    grass = Image.open(installed_photo("grass.png")).resize(picture.size)
+    ImageDraw.Draw(truth).polygon(outline, fill=1)
+    picture.paste(Image.merge("RGB", [grass.point(lambda v, k=k: int(v * k)) for k in (0.5, 1.2, 0.2)]), mask=truth)
+    found = recognizer.open(picture).decompose(["grass", "blue sky"], others=False)["grass"].mask
+    length = np.linalg.norm(np.subtract(outline, np.roll(outline, 1, axis=0)), axis=1).sum()
+    assert (found != np.asarray(truth)).sum() / length < 3
+
+
+@pytest.mark.parametrize("effort", ["fast", "best"])
+def test_every_effort_finds_the_object(recognizer, effort):
+    other = Recognizer(recognizer.backend, effort)
+    scene = other.open(installed_photo("motorcycle_left.png"))
+    regions = scene.decompose(["motorcycle", "giraffe"])
+    assert list(regions) == ["motorcycle"]
+    assert share(regions["motorcycle"], ENGINE) > 0.95 and share(regions["motorcycle"], FLOOR) < 0.05
+    assert sum(region.area for region in scene.decompose(["motorcycle", "floor"], others=False).values()) == scene.area
+    assert other.identity != recognizer.identity
