@@ -15,6 +15,7 @@ from virreq_export.sources import Sample
 from virreq_sdk.backends.cpu import CpuGraph
 
 HEADROOM = 1.25  # other images exceed the calibration's range a little
+SPIKE = 1.5  # times a tensor's usual peak: a ResNet spikes on a few photographs, which would coarsen the grid for all
 ENCODER_ERROR = 0.12  # the relative error of any output that an encoder in int8 may cause
 FLOAT_SHARES = (0, 0.25, 0.5, 0.75)  # of the encoder's layers, from its start
 
@@ -26,17 +27,21 @@ def int8_network(
 ) -> onnx.ModelProto:
     """Quantise the head, and as much of the encoder's end as bears it: ImageNet weights amplify early noise.
 
-    That is tried on the last calibration input, with ranges from the others.
+    Three in four calibration inputs must bear it, so that neither an easy one nor one with a spike decides.
     """
     weights = [node.input[1] for node in model.graph.node if node.op_type == "Conv"]
     late, always = list(filter(encoder, weights)), set(filter(head, weights))
-    exact = CpuGraph(model.SerializeToString())(calibration[-1])
+    exact = CpuGraph(model.SerializeToString())
     for share in FLOAT_SHARES:
         chosen = always.union(late[round(share * len(late)) :]).__contains__
-        trial = int8_convolutions(copy.deepcopy(model), calibration[:-1] or calibration, chosen)
-        found = CpuGraph(trial.SerializeToString())(calibration[-1])
-        if all(relative_error(np.asarray(found[name]), np.asarray(exact[name])) <= ENCODER_ERROR for name in exact):
-            return int8_convolutions(model, calibration, chosen)
+        trial = int8_convolutions(copy.deepcopy(model), calibration, chosen)
+        graph = CpuGraph(trial.SerializeToString())
+        errors = [
+            max(relative_error(np.asarray(found[name]), np.asarray(truth[name])) for name in truth)
+            for found, truth in zip(map(graph, calibration), map(exact, calibration), strict=True)
+        ]
+        if np.quantile(errors, 0.75) <= ENCODER_ERROR:
+            return trial
     return int8_convolutions(model, calibration, head)
 
 
@@ -90,6 +95,7 @@ class _Coder:
 
     def _new(self, name: str, values: Range) -> list[str]:
         low, high = HEADROOM * float(values.low.min(initial=0)), HEADROOM * float(values.high.max(initial=0))
+        low, high = max(low, -SPIKE * values.usual_peak), min(high, SPIKE * values.usual_peak)
         step = self.steps[name] = (high - low) / 255 or 1.0
         _, step_name, zero_name = names = _names(name)
         self.editor.constant(step_name, np.array(step, np.float32))

@@ -19,6 +19,7 @@ class Range(NamedTuple):
     low: Floats
     high: Floats
     mean: Floats
+    usual_peak: float  # the median, over the inputs, of the whole tensor's greatest magnitude
 
     @property
     def peak(self) -> Floats:
@@ -61,6 +62,7 @@ def value_ranges(
 
     def range_of(name: str) -> Range:
         lows, highs, means = (np.array([run[f"{name}/{reduction}"] for run in runs]) for reduction in REDUCTIONS)
-        return Range(lows.min(axis=0), highs.max(axis=0), means.mean(axis=0))
+        peaks = np.maximum(-lows, highs).reshape(len(runs), -1).max(axis=1)
+        return Range(lows.min(axis=0), highs.max(axis=0), means.mean(axis=0), float(np.median(peaks)))
 
     return {name: range_of(name) for name in wanted}
