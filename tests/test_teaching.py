@@ -83,10 +83,10 @@ def test_one_example_helps(recognizer):
 
 
 def test_taught_and_untaught_labels_mix_and_others_still_works(recognizer, student):
-    photo = installed_photo("chelsea.png")
-    regions = student.open(photo).decompose(["zorp", "cat", "quib", "bus"])
-    assert list(regions) == ["cat"]
-    assert iou(regions["cat"].mask, recognizer.open(photo).decompose(["cat"])["cat"].mask) > 0.9
+    photo = installed_photo("camera.png")
+    regions = student.open(photo).decompose(["zorp", "person", "quib", "bus"])
+    assert list(regions) == ["person"]
+    assert iou(regions["person"].mask, recognizer.open(photo).decompose(["person"])["person"].mask) > 0.9
 
 
 def test_teaching_in_two_steps_equals_teaching_at_once(recognizer, student):

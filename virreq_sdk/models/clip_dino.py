@@ -120,8 +120,8 @@ class ClipDino(TypeI[Handle]):
             presence = presence[labels]
             presence += np.maximum(SURE - context.peak(presence), 0) / (1 + len(labels))
             logits[0] = -presence.max(axis=0, initial=-30)
-            if question.path:  # the more of an object's parts are named, the less of it is left over
-                logits[0] -= np.log(max(1, len(labels)))
+            if question.path:  # parts blend into each other, and the more are named, the less of an object is left
+                logits[0] -= np.log(np.exp(presence + logits[0]).sum(axis=0) * max(1, len(labels) / 2) + 1e-9)
         return softmax(logits, axis=0)
 
     def teachable(self, handle: Handle) -> Floats:

@@ -27,6 +27,7 @@ GRID = 256  # a side of the masks
 OFF, ON, TOP_LEFT, BOTTOM_RIGHT, END = range(5)  # kinds of point
 MAX_POINTS = 64  # in one prompt; the oldest give way
 GENEROSITY = 0.6  # added to SAM's logits, whose masks are a little tighter than people draw them
+UNSURE = 1.5  # a mean size of logits
 SPECK = 0.03  # pieces and holes under this share of a mask are noise
 
 MIN_DEPTH = 1.5  # in cells: what is left of a region is not clicked if it is thinner than twice this
@@ -187,7 +188,9 @@ def _signed_cells(handle: Handle, prompt: Prompt) -> list[tuple[Point, int]]:
 
 def _tidy(logits: Floats, handle: Handle, prompt: Prompt) -> Floats:
     """Clear specks and pinholes, and see that the user's points are obeyed."""
-    logits, cells = logits.copy(), _signed_cells(handle, prompt)
+    # Where SAM is unsure over a whole patch, its upsampling shows as a chequerboard.
+    unsure = cv2.blur(np.abs(logits), (5, 5)) < UNSURE
+    logits, cells = np.where(unsure, cv2.blur(logits, (5, 5)), logits), _signed_cells(handle, prompt)
     speck = SPECK * np.count_nonzero(logits > 0)
     for sign, limit in ((1, speck), (-1, min(speck, 8))):
         _, pieces, stats, _ = cv2.connectedComponentsWithStats((sign * logits > 0).view(np.uint8))

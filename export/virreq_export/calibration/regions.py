@@ -22,7 +22,7 @@ SCENE_COVER = "margin smooth margin_mean like_margin thingness_gap".split()
 SCENE_RANK = "presence margin smooth lead margin_mean margin_peak whole like_margin".split()
 # There are few part names to learn from. With more cues, or rectified terms, the fit learns those names by heart and
 # does worse on others.
-PARTS_PRESENCE = "lead lead_drop margin_standardised centred like_margin bare".split()
+PARTS_PRESENCE = "smooth_lead lead_drop like_lead kin bare".split()
 PARTS_RANK = "margin smooth margin_mean lead like_margin bare".split()
 PARTS_GATE = "lead_peak bare_peak belonging".split()
 
