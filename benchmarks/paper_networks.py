@@ -15,13 +15,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
-from torchvision.ops import batched_nms
 
-from benchmarks.synthetic import SyntheticScene, synthetic_scene
+from benchmarks.synthetic import synthetic_scene
+from benchmarks.torch_probe_loop import TorchProbeLoop
 from virreq_export.checkpoints import checkpoint_source
 from virreq_export.network_graphs import as_batch
 from virreq_export.photos import parity_photos
@@ -30,8 +29,7 @@ from virreq_export.writer import write_bundle
 from virreq_sdk import Knowledge, Recognizer
 from virreq_sdk.geometry import Size
 from virreq_sdk.images import Photo
-from virreq_sdk.probe_loop import MAX_INSTANCES, NMS_IOU, SCORE_FLOOR, Probes
-from virreq_training.condinst import CondInst, HeadOutputs, mask_logits
+from virreq_training.condinst import CondInst
 from virreq_training.segformer import SegFormer
 
 SIZES = ((512, 512), (2048, 1024))
@@ -44,37 +42,6 @@ class Case(NamedTuple):
     ours: Callable[[], object]
     eager: Callable[[], object]
     repeats: int
-
-
-class EagerLoop:
-    """The probe loop as it is usually written: batched over probes, with full-size masks."""
-
-    def __init__(self, scene: SyntheticScene) -> None:
-        self.heads = scene.heads
-        self.outputs = HeadOutputs(*(torch.from_numpy(getattr(scene.heads, name)) for name in HeadOutputs._fields))
-        self.vectors, self.biases = map(torch.from_numpy, scene.queries)
-        self.centres, self.strides = map(torch.from_numpy, scene.heads.locate(np.arange(len(self.outputs.classes))))
-
-    def pick(self, probes: Probes) -> tuple[Tensor, Tensor, Tensor]:
-        cells, queries = torch.from_numpy(self.heads.cells_under(probes.points)), torch.from_numpy(probes.queries)
-        logits, levels = torch.einsum("nlc,nc->nl", self.outputs.classes[cells], self.vectors[queries]).max(1)
-        cells = cells.gather(1, levels[:, None])[:, 0]
-        odds = (logits + self.biases[queries]).sigmoid() * self.outputs.centreness[cells].sigmoid()
-        return cells, queries, odds.sqrt()
-
-    def discover(self, probes: Probes) -> Tensor:
-        cells, queries, scores = self.pick(probes)
-        cells, queries, scores = (values[scores > SCORE_FLOOR] for values in (cells, queries, scores))
-        centres, reach = self.centres[cells], self.outputs.distances[cells] * self.strides[cells, None]
-        boxes = torch.cat([centres - reach[:, :2], centres + reach[:, 2:]], dim=1)
-        return cells[batched_nms(boxes, scores, queries, NMS_IOU)[:MAX_INSTANCES]]
-
-    def masks(self, cells: Tensor) -> Tensor:
-        outputs = self.outputs
-        logits = mask_logits(
-            outputs.mask_features, outputs.controllers[cells], self.centres[cells], self.strides[cells]
-        )
-        return interpolate(logits.sigmoid()[None], scale_factor=4, mode="bilinear")[0] > 0.5
 
 
 def eager_regions(network: SegFormer, image: Tensor, embeddings: Tensor) -> Tensor:
@@ -103,13 +70,14 @@ def cases(recognizer: Recognizer, type1: SegFormer, type2: CondInst, size: Size)
     )
 
     synthetic = synthetic_scene(size, instances=100, channels=type2.config.width)
-    loop, eager = recognizer.backend.probe_loop(synthetic.heads), EagerLoop(synthetic)
-    click = Probes(*(values[:1] for values in synthetic.clicks))
+    loop = recognizer.backend.probe_loop(synthetic.heads)
+    eager = TorchProbeLoop(synthetic.heads, synthetic.queries, "cpu")
+    click = [torch.from_numpy(values[:1]) for values in synthetic.clicks]
     scene = recognizer.open(pixels)
 
-    def eager_click() -> Tensor:
+    def eager_click() -> object:
         type2.queries(embeddings[:1])
-        return eager.masks(eager.pick(click)[0])
+        return eager.click(*click)
 
     yield Case("Click on an open scene", lambda: scene.probe((size[0] // 2, size[1] // 2), "car"), eager_click, 50)
 
@@ -117,9 +85,9 @@ def cases(recognizer: Recognizer, type1: SegFormer, type2: CondInst, size: Size)
         return loop.masks(loop.discover(synthetic.queries, synthetic.grid()).cells)
 
     def eager_instances() -> Tensor:
-        return eager.masks(eager.discover(synthetic.grid()))
+        return eager.discover(*map(torch.from_numpy, synthetic.grid()))
 
-    assert len(loop.discover(synthetic.queries, synthetic.grid()).cells) == len(eager.discover(synthetic.grid()))
+    assert len(loop.discover(synthetic.queries, synthetic.grid()).cells) == len(eager_instances())
     yield Case("Non-probing loop, 100 instances", instances, eager_instances, 3)
     yield Case(
         "Non-probing inference: network and loop",

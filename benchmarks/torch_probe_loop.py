@@ -1,4 +1,4 @@
-"""The probe loop in batched PyTorch, as the kernels' rival. It takes heads whose image and input are of one size."""
+"""The probe loop in batched PyTorch, as the SDK's rival. It takes heads whose image and input are of one size."""
 
 from collections.abc import Callable
 from typing import Any
