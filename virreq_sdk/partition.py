@@ -29,7 +29,7 @@ def partition(scores: Scores, within: Mask) -> dict[int, Mask]:
     Maps are read bilinearly at pixel centres, clamped at the borders. The first map wins a tie.
     """
     maps, window = scores.maps, scores.window
-    rows, columns = _taps(window.height, maps.shape[1]), _taps(window.width, maps.shape[2])
+    rows, columns = bilinear_taps(window.height, maps.shape[1]), bilinear_taps(window.width, maps.shape[2])
     area = within.box & window
     coarse = argmax(maps)
     winner = np.empty(area.shape, np.uint8 if len(maps) < 256 else np.uint16)
@@ -62,7 +62,7 @@ def argmax(maps: Floats) -> Ints:
     return best
 
 
-def _taps(pixels: int, cells: int) -> tuple[Ints, Ints, Floats]:
+def bilinear_taps(pixels: int, cells: int) -> tuple[Ints, Ints, Floats]:
     """For each pixel along one axis: the cell before it, the cell after it, and the weight of the latter."""
     position = np.clip((np.arange(pixels) + 0.5) * (cells / pixels) - 0.5, 0, cells - 1)
     before = position.astype(np.intp)

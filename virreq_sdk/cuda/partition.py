@@ -6,7 +6,7 @@ from virreq_sdk.cuda.compiler import STRIP_ROWS
 from virreq_sdk.cuda.device import Gpu, blocks
 from virreq_sdk.cuda.masks import fetch_masks, new_extents, tap_table
 from virreq_sdk.masks import Mask
-from virreq_sdk.partition import OTHERS, Scores, _taps
+from virreq_sdk.partition import OTHERS, Scores, bilinear_taps
 
 
 def partition(gpu: Gpu, scores: Scores, within: Mask) -> dict[int, Mask]:
@@ -21,8 +21,8 @@ def partition(gpu: Gpu, scores: Scores, within: Mask) -> dict[int, Mask]:
     with gpu.work() as work:
         maps, x_taps, y_taps, parent = work.upload(
             np.asarray(scores.maps, np.float32),
-            tap_table(_taps(window.width, columns))[xs],
-            tap_table(_taps(window.height, rows))[ys],
+            tap_table(bilinear_taps(window.width, columns))[xs],
+            tap_table(bilinear_taps(window.height, rows))[ys],
             within.bits,
         )
         winners, (extents, _) = work.scratch(2 * area.area), new_extents(work, count)
