@@ -1,5 +1,6 @@
 """The HTTP service, through a real socket."""
 
+import gc
 import io
 import json
 import shlex
@@ -9,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -270,3 +272,16 @@ def test_the_manuals_examples(client, tmp_path, monkeypatch, capsys):
 def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="another --port"):
         listen(*taken.getsockname())
+
+
+def test_an_idle_scene_does_not_keep_replaced_lessons_in_memory(recognizer):
+    with serving(recognizer) as client:
+        scene = client.open(IMAGE)
+        client.ask("POST", f"{scene}/nodes/0/decompose", json=ROAD)
+        client.ask("PUT", "/api/teaching", json={"scenes": [scene.split("/")[-1]]})
+        taught = client.ask("POST", f"{scene}/nodes/0/decompose", json=ROAD)
+        lessons = weakref.ref(client.service.recognizer.lessons)
+        client.ask("DELETE", "/api/teaching")
+        gc.collect()
+        assert lessons() is None
+        assert client.ask("GET", scene)["nodes"] == taught["nodes"]

@@ -154,10 +154,8 @@ class Service:
         if (excess := self.cached_bytes - self.settings.cache_mb * MB) <= 0:
             return
         for session in sorted(self.sessions, key=lambda session: self._used.get(session.id, 0)):
-            if excess > 0 and session is not newest and session.lock.acquire(blocking=False):
-                excess -= session.cached_bytes
-                session.sleep()
-                session.lock.release()
+            if excess > 0 and session is not newest:
+                excess -= session.sleep_if_idle()
 
     # Teaching
 
@@ -196,3 +194,5 @@ class Service:
         self.recognizer, self._examples, self._saved = recognizer, len(examples), None
         for session in self.sessions:
             session.taught = session.id in examples
+            if session.recognizer not in (None, recognizer):  # it would keep the replaced lessons in memory
+                session.sleep_if_idle()

@@ -77,6 +77,15 @@ class Session:
         self.scene.photo = self.scene.responder = self.recognizer = None
         self.cached_bytes = 0
 
+    def sleep_if_idle(self) -> int:
+        """For a caller that does not hold the lock. Returns the bytes that were freed."""
+        if not self.lock.acquire(blocking=False):
+            return 0
+        freed = self.cached_bytes
+        self.sleep()
+        self.lock.release()
+        return freed
+
     def weigh(self) -> None:
         """Note what others may read without the lock."""
         self.cached_bytes = _array_bytes([self.scene.photo, self.scene.responder], set())
