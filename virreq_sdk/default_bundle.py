@@ -22,7 +22,9 @@ def default_folder() -> Path:
 def default_bundle() -> Path:
     """The folder of the default bundle. If it is not there yet, another process builds it, so torch stays out."""
     folder = default_folder()
-    if (folder / MANIFEST).is_file():
+    if any(folder.glob("*")):  # a build appears whole, so only a broken copy or a cleaner leaves part of one
+        if not (folder / MANIFEST).is_file():
+            raise BundleError(f"the default bundle {folder} has no {MANIFEST}: delete the folder, or copy it again")
         return folder
     require(*EXPORT_MODULES, extra="export")
     folder.parent.mkdir(parents=True, exist_ok=True)
