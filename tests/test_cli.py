@@ -13,9 +13,10 @@ import pytest
 from PIL import Image
 
 from tests.shapes import noise, scene_of
-from virreq_sdk import Recognizer
+from virreq_sdk import InputError, Recognizer
 from virreq_sdk.batch.summary import SUMMARY
 from virreq_sdk.cli import run
+from virreq_sdk.default_bundle import default_folder
 from virreq_sdk.formats import tree_file
 
 PARSE = "parse --stuff 'road, sky'"
@@ -101,6 +102,7 @@ def test_importing_the_sdk_and_asking_for_help_load_no_torch():
         ("probe photos/a.jpg 2,2 --label ' '", 1, "empty"),
         ("serve --host 0.0.0.0", 1, "needs a token"),
         ("serve --allow-host example.org", 1, "needs a token"),
+        ("teach . --out photos/a.jpg/taught", 1, "not a folder"),
         ("embed", 1, "say what to embed"),
         ("demo --out photos/a.jpg", 1, "not a folder"),
     ],
@@ -115,6 +117,36 @@ def test_bad_arguments_get_one_line_before_any_bundle_is_loaded(virreq, monkeypa
     assert (ran.status, ran.out, len(ran.err)) == (status, "", 1)
     assert cause in ran.err[0]
     assert files() == before
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "demo",
+        f"{PARSE} photos",
+        "decompose photos/a.jpg road",
+        "probe photos/a.jpg 2,2",
+        "profile default",
+        "eval photos",
+        "teach photos --out taught",
+    ],
+)
+def test_the_device_threads_and_effort_reach_the_recognizer(virreq, monkeypatch, line):
+    def load(_, *settings):
+        raise InputError(f"asked for {settings}")
+
+    monkeypatch.setattr(Recognizer, "load", load)
+    scene_of("photos/a.jpg").save("photos/a.jpg.json")
+    assert virreq(line).err == ["virreq: asked for ('auto', None, 'balanced')"]
+    assert virreq(f"{line} --device cpu --threads 3 --effort fast").err == ["virreq: asked for ('cpu', 3, 'fast')"]
+
+
+def test_a_default_bundle_that_lost_its_manifest_is_named_with_the_remedy(virreq, monkeypatch):
+    monkeypatch.setenv("VIRREQ_CACHE", "cache")
+    default_folder().mkdir(parents=True)
+    (default_folder() / "graph.onnx").touch()
+    (error,) = virreq("decompose photos/a.jpg road").err
+    assert f"{default_folder()} has no manifest.json: delete the folder" in error
 
 
 def test_results_stay_apart(virreq, tiny):

@@ -29,6 +29,7 @@ def decompose(
     bundle: options.BundleOption = None,
     device: options.DeviceOption = "auto",
     threads: options.ThreadsOption = None,
+    effort: options.EffortOption = "balanced",
 ) -> None:
     """Split an image, or nodes of a saved tree, into named regions."""
     texts = [*(labels or []), *([read_text(label_file, MAX_FILE_BYTES)] if label_file else [])]
@@ -40,7 +41,7 @@ def decompose(
     result = Result.at(source, out, picture)
     result.check()
 
-    Recognizer.load(bundle, device, threads).adopt(scene)
+    Recognizer.load(bundle, device, threads, effort).adopt(scene)
     found = {name for each in nodes for name in each.decompose(asked, others)}
     result.deliver(scene, as_json)
     if missing := [label.name for label in asked if label.name not in found]:

@@ -22,6 +22,7 @@ def demo(
     bundle: options.BundleOption = None,
     device: options.DeviceOption = "auto",
     threads: options.ThreadsOption = None,
+    effort: options.EffortOption = "balanced",
 ) -> None:
     """Parse a photograph of an astronaut, print its tree, and write a picture."""
     if is_tree_name(out):
@@ -33,7 +34,7 @@ def demo(
     result = Result.at(copy, out, picture=True)
     result.check()
 
-    recognizer = Recognizer.load(bundle, device, threads)
+    recognizer = Recognizer.load(bundle, device, threads, effort)
     write_file(copy, data)
     with steps() as announce:
         announce(f"Parsing on {recognizer.device}")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from virreq_sdk.cli.dataset_options import DatasetArgument, FormatOption, ImagesOption, SplitOption, check_output
-from virreq_sdk.cli.options import BundleOption, DeviceOption, JsonOption, KnowledgeOption
+from virreq_sdk.cli.options import BundleOption, DeviceOption, EffortOption, JsonOption, KnowledgeOption, ThreadsOption
 from virreq_sdk.errors import InputError
 from virreq_sdk.evaluation import Protocol, evaluate, report
 from virreq_sdk.files import write_file
@@ -44,6 +44,8 @@ def eval(
     split: SplitOption = None,
     images: ImagesOption = None,
     device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
+    effort: EffortOption = "balanced",
     as_json: JsonOption = False,
 ) -> None:
     """Score a bundle or saved trees on a dataset: HPQ, PQ, PartPQ, mask AP and mIoU."""
@@ -57,10 +59,11 @@ def eval(
         opened.check_images()
 
     settings: dict[str, Any] = {"dataset": str(dataset), "format": opened.format, "split": split, "gate": gate}
-    system = predictions or Recognizer.load(bundle, device)
+    system = predictions or Recognizer.load(bundle, device, threads, effort)
     if isinstance(system, Recognizer):
         name = (bundle or "default") + ("" if system.bundle.trained else " (UNTRAINED)")
-        settings |= {"bundle": name, "device": system.device, "protocol": protocol, "from_truth": from_truth}
+        settings |= {"bundle": name, "device": system.device, "effort": effort}
+        settings |= {"protocol": protocol, "from_truth": from_truth}
         settings |= {"stride": stride, "min_score": min_score} if gamma is None else {"gamma": gamma, "seed": seed}
     else:
         settings["predictions"] = str(predictions)

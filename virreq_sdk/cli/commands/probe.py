@@ -25,6 +25,7 @@ def probe(
     bundle: options.BundleOption = None,
     device: options.DeviceOption = "auto",
     threads: options.ThreadsOption = None,
+    effort: options.EffortOption = "balanced",
 ) -> None:
     """Find the instance at each point of an image, or add it to a saved tree."""
     wanted = None if label is None else parse_label(label)[0]
@@ -39,7 +40,7 @@ def probe(
     result = Result.at(source, out, picture)
     result.check()
 
-    Recognizer.load(bundle, device, threads).adopt(scene)
+    Recognizer.load(bundle, device, threads, effort).adopt(scene)
     for parent, point in clicks:
         if parent.probe(point, wanted) is None:
             complain(f"no instance at {point}")

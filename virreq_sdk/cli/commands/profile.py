@@ -32,6 +32,7 @@ def profile(
     as_json: options.JsonOption = False,
     device: options.DeviceOption = "auto",
     threads: options.ThreadsOption = None,
+    effort: options.EffortOption = "balanced",
 ) -> None:
     """Measure the latency from frame to tree, and of each stage. The labels are the demo's unless given."""
     named = (knowledge, things, stuff) != (None, None, None)
@@ -40,12 +41,12 @@ def profile(
     if trace:
         _check_trace(trace)
 
-    recognizer = Recognizer.load(bundle, device, threads)
+    recognizer = Recognizer.load(bundle, device, threads, effort)
     profiler = profile_frames(recognizer, data, labels, frames)
     if trace:
         write_file(trace, json.dumps(profiler.trace()).encode())
     if as_json:
-        facts = {"device": recognizer.device, "size": [width, height], "frames": frames}
+        facts = {"device": recognizer.device, "effort": effort, "size": [width, height], "frames": frames}
         print(json.dumps({**facts, "trained": recognizer.bundle.trained, "stages": profiler.stages()}))
     else:
         untrained = "" if recognizer.bundle.trained else ", with an UNTRAINED bundle"

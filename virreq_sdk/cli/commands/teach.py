@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from virreq_sdk.cli.dataset_options import DatasetArgument, FormatOption, ImagesOption, SplitOption
-from virreq_sdk.cli.options import BundleOption, DeviceOption, JsonOption, KnowledgeOption
+from virreq_sdk.cli.options import BundleOption, DeviceOption, EffortOption, JsonOption, KnowledgeOption, ThreadsOption
+from virreq_sdk.cli.results import check_writable
 from virreq_sdk.files import check_free
 from virreq_sdk.formats.dataset import Dataset
 from virreq_sdk.formats.readers import open_dataset
@@ -37,13 +38,17 @@ def teach(
     split: SplitOption = None,
     images: ImagesOption = None,
     device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
+    effort: EffortOption = "balanced",
     as_json: JsonOption = False,
 ) -> None:
     """Fit a bundle's labels to labelled examples. Teaching a taught bundle adds to what it knows."""
     check_free(out)
+    check_writable(out)
     opened = open_dataset(dataset, format=format, split=split, knowledge=knowledge, images=images)
     opened.check_images()
-    student = Recognizer.load(bundle, device).teach(_WithProgress(opened, min(len(opened), limit or len(opened))))
+    examples = _WithProgress(opened, min(len(opened), limit or len(opened)))
+    student = Recognizer.load(bundle, device, threads, effort).teach(examples)
     student.save(out)
     if as_json:
         print(json.dumps({"bundle": str(out), "taught": student.taught}))
