@@ -19,7 +19,7 @@ def stretch(grid: Tensor, rows: int, columns: int, mode: str) -> Tensor:
 
     def matrix(old: int, new: int) -> Tensor:
         identity = (torch.arange(old)[:, None] == torch.arange(old)).float()[None, None]
-        return nn.functional.interpolate(identity, (new, old), mode=mode)[0, 0]  # type: ignore[no-any-return]
+        return nn.functional.interpolate(identity, (new, old), mode=mode)[0, 0]
 
     taller = (matrix(grid.shape[0], rows) @ grid.flatten(1)).reshape(rows, grid.shape[1], grid.shape[2])
     return (matrix(grid.shape[1], columns) @ taller).flatten(0, 1)
@@ -61,7 +61,8 @@ class ClipImage(nn.Module):
         self.first_norm, self.last_norm, self.project = visual.ln_pre, visual.ln_post, linear(visual.proj.T)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        *blocks, last = self.blocks
+        layers: Any = self.blocks
+        *blocks, last = layers
         x = self.first_norm(self.patches(pixels))
         for block in blocks:
             x = block(x)

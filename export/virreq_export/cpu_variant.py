@@ -88,7 +88,7 @@ def _linear(editor: GraphEditor, node: onnx.NodeProto) -> _Linear | None:
 def _channel_peaks(model: onnx.ModelProto, names: list[str], calibration: Sequence[Sample]) -> dict[str, Floats]:
     """The largest magnitude that each channel of these tensors takes on the calibration inputs."""
     ranks = {info.name: len(info.type.tensor_type.shape.dim) for info in (*model.graph.value_info, *model.graph.input)}
-    peaks = {}
+    peaks: dict[str, Floats] = {}
     for rank in sorted({ranks[name] for name in names}):
         ranges = value_ranges(model, [name for name in names if ranks[name] == rank], calibration, [*range(rank - 1)])
         peaks |= {name: each.peak for name, each in ranges.items()}

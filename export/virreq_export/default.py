@@ -34,7 +34,7 @@ CONSTANTS = (
 def type1_settings(constants: dict[str, Any]) -> Settings:
     return Settings(
         scene=Level(tokens=600, backgrounds=vocabulary.BACKGROUNDS, rivals=vocabulary.THINGS, **constants["scene"]),
-        parts=Level(tokens=400, backgrounds=vocabulary.REMAINDERS, rivals=vocabulary.PARTS, **constants["parts"]),
+        parts=Level(tokens=320, backgrounds=vocabulary.REMAINDERS, rivals=vocabulary.PARTS, **constants["parts"]),
         thing=constants["thing"],
         typical=constants["typical"],
         wordings=vocabulary.WORDINGS,

@@ -1,5 +1,7 @@
 """Pieces that the exported modules share. They are written so that the CPU variant can recognise and fuse them."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -31,7 +33,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, heads: int, bias: Tensor |
 
 def gelu(x: Tensor) -> Tensor:
     """In the order that ONNX Runtime fuses into one node. Opset 18 has no Gelu, and torch's own form stays five."""
-    return x * (torch.erf(x / 2**0.5) + 1) * 0.5
+    return torch.mul(x * (torch.erf(x / math.sqrt(2)) + 1), 0.5)
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:

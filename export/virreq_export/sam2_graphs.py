@@ -1,7 +1,7 @@
 """SAM 2.1, rewritten for speed. The results are those of transformers' Sam2Model, which the parity gate checks.
 
-Tokens are kept in Z-order, where every aligned square of 2, 4 or 8 cells a side is a contiguous run. Pooling, upsampling
-and most windows are then plain reshapes.
+Tokens are kept in Z-order, where every aligned square of 2, 4 or 8 cells a side is a contiguous run. Pooling,
+upsampling and most windows are then plain reshapes.
 """
 
 from typing import Any
@@ -135,7 +135,7 @@ class _CrossAttention(nn.Module):
             self.register_buffer(name, weight.detach().unflatten(0, (self.heads, -1)).clone())
 
     def _split(self, tokens: Tensor) -> Tensor:
-        return tokens.unflatten(1, (self.heads, -1)).transpose(0, 1)
+        return tokens.reshape(tokens.shape[0], self.heads, -1).transpose(0, 1)
 
     def read(self, tokens: Tensor, keys: Tensor, image: Tensor) -> Tensor:
         """The tokens attend to the image. The keys' bias is the same for all cells, so softmax cancels it."""
@@ -154,7 +154,7 @@ class _CrossAttention(nn.Module):
         bias = (keys * attention.q_proj.bias.view(self.heads, 1, -1)).sum(2, keepdim=True)
         weights = (logits + bias).softmax(1)
         values = self._split(attention.v_proj(values)) @ self.out + attention.o_proj.bias / self.heads
-        return weights.flatten(0, 1).T @ values.flatten(0, 1)
+        return torch.matmul(weights.flatten(0, 1).T, values.flatten(0, 1))
 
 
 class Decoder(nn.Module):

@@ -23,12 +23,12 @@ GRAPH = "clip_dino.image"
 CLIP_PATCH, DINO_PATCH = 16, 14
 MIN_PATCHES, MAX_PATCHES = 4, 64  # CLIP's, along one side; a longer image is squeezed
 FINER = 1.4  # DINOv2's cells along a side, for each of CLIP's
-# The passes that an effort averages: each a multiple of the tokens, and whether it is mirrored. The first is the finest.
-VIEWS = {"fast": [(0.45, False)], "balanced": [(1, False)], "best": [(2, False), (1, True), (0.4, False)]}
+# The passes that an effort averages, finest first: each a multiple of the tokens, and whether it is mirrored.
+VIEWS = {"fast": [(0.45, False)], "balanced": [(1.0, False)], "best": [(2.0, False), (1.0, True), (0.4, False)]}
 GUIDE_PIXELS = 8  # along a cell's side
 MIN_TOKENS, PIXELS_A_TOKEN = 144, 25  # a small window has too little detail to repay all the tokens
 BATCH = 64  # labels judged at once, which bounds memory
-CONTRAST = 1.5  # edges are snapped on sharpened shares: on logits, a sure region would push into an unsure one
+CONTRAST = 2.5  # edges are snapped on sharpened shares: on logits, a sure region would push into an unsure one
 SURE = 3  # a label that is there, but peaks below this logit, is helped up
 
 

@@ -104,7 +104,8 @@ class Context:
         return peaks
 
     def mean(self, maps: Floats) -> Floats:
-        return maps @ self.weights[:, None]
+        means: Floats = maps @ self.weights[:, None]
+        return means
 
     def _likeness(self, best_cells: Floats) -> Floats:
         """How much each cell looks, to DINOv2, like a weighted mean of some."""

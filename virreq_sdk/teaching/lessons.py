@@ -9,7 +9,7 @@ import io
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 
 import numpy as np
@@ -75,7 +75,7 @@ class Lessons:
             )
         weights = dict(self.weights)
         for keys, paths in alike.items():
-            gram = np.sum([all_grams[key] for key in keys], axis=0, dtype=np.float64)
+            gram = reduce(np.add, (all_grams[key] for key in keys)).astype(np.float64)
             targets = np.stack([all_sums[path].target for path in paths], axis=1)
             solved = np.linalg.solve(gram + RIDGE * np.eye(len(gram)), targets).astype(np.float32)
             weights |= zip(paths, solved.T.copy(), strict=True)

@@ -26,7 +26,7 @@ def teach(family: ClipDino, scenes: Iterable[Scene]) -> Lessons:
         raise InputError("teach takes a list of scenes")
     # Two passes, since a label that one scene shows is also taught by the scenes that show other things in its place.
     # A dataset reads its scenes anew each time, so that only one is in memory.
-    scenes = list(scenes) if iter(scenes) is scenes else scenes  # type: ignore[comparison-overlap]
+    scenes = list(scenes) if iter(scenes) is scenes else scenes
     shown: dict[LabelPath, set[str]] = {}
     for scene in scenes:
         for example in _examples(scene):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from virreq_sdk.arrays import Floats
 from virreq_sdk.models.formula import Cues, Formula
 
-STEPS, BATCH = 1500, 2048
+STEPS, BATCH = 2500, 2048
 Loss = Callable[[Tensor, Tensor], Tensor]  # from outputs and targets, to a loss for each example
 
 
@@ -68,7 +68,9 @@ def fit(
 
 
 def shifted(formula: Formula, amount: float) -> Formula:
-    return Formula(**formula.model_dump() | {"linear": [*formula.linear[:-1], round(formula.linear[-1] + amount, 4)]})
+    *weights, bias = formula.linear
+    linear = [*weights, round(bias + amount, 4)]
+    return Formula(cues=formula.cues, linear=linear, added=formula.added, subtracted=formula.subtracted)
 
 
 def _rounded(term: Tensor) -> list[float]:

@@ -10,12 +10,15 @@ from virreq_sdk.arrays import Bools, Floats
 from virreq_sdk.labels import Label
 from virreq_sdk.masks import Mask, deepest_point
 from virreq_sdk.models.formula import Cues, Formula
+from virreq_sdk.models.mask_cues import areas
 from virreq_sdk.models.sam2 import GRID, Offer, Sam2
 from virreq_sdk.responder import ModelResponder
 from virreq_sdk.tree import Node, Prompt, Scene
 
-UNLABELLED = """iou iou_drop stability area relative_area agreement like_first raggedness centrality mask_0 mask_1
-    mask_2""".split()
+UNLABELLED = [
+    *("iou", "iou_drop", "stability", "area", "relative_area", "agreement", "like_first", "raggedness", "centrality"),
+    *("mask_0", "mask_1", "mask_2"),
+]
 LABELLED = [*UNLABELLED, "evidence", "inside", "around", "piece_iou"]
 QUALITY = [*LABELLED, "in_region", "in_rest", "depth"]
 MIN_AREA = 400
@@ -81,4 +84,4 @@ def _on_grid(mask: Mask, scene: Scene) -> Bools:
 
 def _ious(offer: Offer, truth: Bools) -> Floats:
     masks = offer.logits > 0
-    return np.array([np.count_nonzero(mask & truth) / max(1, np.count_nonzero(mask | truth)) for mask in masks])
+    return areas(masks & truth) / (areas(masks | truth) + 1e-6)

@@ -15,20 +15,23 @@ from virreq_sdk.models.clip_dino import ClipDino
 from virreq_sdk.models.formula import Formula
 from virreq_sdk.tree import Node
 
-SCENE_PRESENCE = """margin smooth lead smooth_lead kin foreground like_margin like_lead clarity background thingness
-    thingness_gap own_thingness margin_mean margin_peak lead_peak smooth_lead_peak kin_peak foreground_peak whole
-    whole_lead whole_kin commonness nearest stuffness""".split()
-SCENE_COVER = "margin smooth margin_mean like_margin thingness_gap".split()
-SCENE_RANK = "presence margin smooth lead margin_mean margin_peak whole like_margin".split()
+SCENE_PRESENCE = [
+    *("margin", "smooth", "lead", "smooth_lead", "kin", "foreground", "like_margin", "like_lead", "clarity"),
+    *("background", "thingness", "thingness_gap", "own_thingness", "margin_mean", "margin_peak", "lead_peak"),
+    *("smooth_lead_peak", "kin_peak", "foreground_peak", "whole", "whole_lead", "whole_kin", "commonness", "nearest"),
+    "stuffness",
+]
+SCENE_COVER = ["margin", "smooth", "margin_mean", "like_margin", "thingness_gap"]
+SCENE_RANK = ["presence", "margin", "smooth", "lead", "margin_mean", "margin_peak", "whole", "like_margin"]
 # There are few part names to learn from. With more cues, or rectified terms, the fit learns those names by heart and
 # does worse on others.
-PARTS_PRESENCE = "smooth_lead lead_drop like_lead kin bare".split()
-PARTS_RANK = "margin smooth margin_mean lead like_margin bare".split()
-PARTS_GATE = "lead_peak bare_peak belonging".split()
+PARTS_PRESENCE = ["smooth_lead", "lead_drop", "like_lead", "kin", "bare"]
+PARTS_RANK = ["margin", "smooth", "margin_mean", "lead", "like_margin", "bare"]
+PARTS_GATE = ["lead_peak", "bare_peak", "belonging"]
 
 # Log-odds are moved by this much: the best overlap comes from taking cells that are less likely than not.
 SCENE_JOIN, PARTS_JOIN = 1.2, 1.2
-SCENE_PEAK = 0.4  # a label is there if its presence passes this somewhere
+SCENE_PEAK = 0.55  # a label is there if its presence passes this somewhere
 PARTS_DOUBT = 1.3  # added to the gate's log-odds: a user who names a part mostly knows that it is there
 
 WIDE_WORDS = {
@@ -162,7 +165,7 @@ def spread(dataset: Dataset, count: int) -> range:
 
 def fit_scene(objects: list[Example], scenes: list[Example], surroundings: list[Example]) -> dict[str, Formula]:
     sets = [(objects, 1), (scenes, 0.15), (surroundings, 0.3)]  # street scenes are much alike, and model labels noisy
-    presence = shifted(_fit_presence(sets, SCENE_PRESENCE, absent=10, hidden=16), SCENE_JOIN)
+    presence = shifted(_fit_presence(sets, SCENE_PRESENCE, absent=15, hidden=24), SCENE_JOIN)
     return {
         "presence": presence,
         "gate": Formula(cues=["presence_peak"], linear=[1, -SCENE_PEAK]),
@@ -203,7 +206,7 @@ def _fit_presence(
                 weights = weight / len(examples) * importance / (chances[cells] * len(truth) * len(cells))
                 rows.append((inputs[label, cells], truth[cells], weights))
     inputs, targets, weights = map(np.concatenate, zip(*rows, strict=True))
-    return fit(names, inputs, targets, weights, log_odds, hidden)
+    return fit(names, inputs, targets, weights, log_odds, hidden, 1.5e-3)
 
 
 def _fit_rank(sets: Sequence[list[Example]], names: list[str], presence: Formula) -> Formula:
