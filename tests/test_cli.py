@@ -147,6 +147,7 @@ def test_a_default_bundle_that_lost_its_manifest_is_named_with_the_remedy(virreq
     (default_folder() / "graph.onnx").touch()
     (error,) = virreq("decompose photos/a.jpg road").err
     assert f"{default_folder()} has no manifest.json: delete the folder" in error
+    assert virreq("doctor").status == 1
 
 
 def test_results_stay_apart(virreq, tiny):

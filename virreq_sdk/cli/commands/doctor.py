@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 
 from virreq_sdk.backends.diagnosis import device_report
-from virreq_sdk.bundle import MANIFEST, Bundle
+from virreq_sdk.bundle import Bundle
 from virreq_sdk.cli import complain, options
 from virreq_sdk.default_bundle import EXPORT_MODULES, default_folder
 from virreq_sdk.errors import VirreqError, require
@@ -41,7 +41,7 @@ def _examine(folder: str | None, device: str, facts: dict[str, str]) -> None:
     default = folder is None or folder == "default"
     path = default_folder() if default else Path(str(folder))
     facts["bundle"] = str(path)
-    if default and not (path / MANIFEST).is_file():
+    if default and not any(path.glob("*")):
         facts["files"] = "none yet: the first request builds the default bundle"
         require(*EXPORT_MODULES, extra="export")
         return
