@@ -55,6 +55,7 @@ setup(
         "pycocotools>=2.0.8",
         "platformdirs>=4.0",
         "filelock>=3.15",
+        "threadpoolctl>=3.5",
     ],
     extras_require={
         "cpu": CPU,

@@ -33,11 +33,11 @@ def test_portable_graphs_are_standard_opset_18(recognizer):
         assert not model.functions and {node.domain for node in model.graph.node} == {""}
 
 
-@pytest.mark.parametrize("name", ["clip_dino.image", "sam2.encoder"])
+@pytest.mark.parametrize("name", ["clip_dino.image", "sam2.encoder", "sam2.decoder"])
 def test_int8_sums_cannot_saturate_without_vnni(recognizer, name):
     model = onnx.load(recognizer.bundle.graph_file(name, "int8"))
     weights = [onnx.numpy_helper.to_array(each) for each in model.graph.initializer if each.data_type == each.INT8]
-    assert len(weights) > 50
+    assert len(weights) > 20
     assert 2 * 255 * max(np.abs(each.astype(int)).max() for each in weights) <= np.iinfo(np.int16).max
 
 

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from virreq_sdk import Knowledge, Label, Recognizer
+from virreq_sdk.blas import one_blas_thread
 from virreq_sdk.demo import installed_photo
 
 
@@ -38,7 +40,7 @@ def test_one_label_finds_that_thing_and_not_the_whole_picture(astronaut, motorcy
     assert share(floor, FLOOR) > 0.9 and share(floor, ENGINE) < 0.05
 
 
-@pytest.mark.parametrize("absent", ["giraffe", "pizza", "sailing boat", "sea", "piano"])
+@pytest.mark.parametrize("absent", ["giraffe", "pizza", "sailing boat", "snow", "piano"])
 def test_what_is_not_there_is_not_found(astronaut, motorcycle, absent):
     for scene, present in ((astronaut, "person"), (motorcycle, "motorcycle")):
         assert scene.decompose([absent]) == {}
@@ -61,8 +63,8 @@ def test_a_wide_word_finds_its_kinds(recognizer, motorcycle):
 
 
 def test_a_synonym_finds_what_the_name_does_not(motorcycle):
-    assert motorcycle.decompose(["sea"]) == {}
-    assert share(motorcycle.decompose([Label("sea", ("motorbike",))])["sea"], ENGINE) > 0.9
+    assert motorcycle.decompose(["pony"]) == {}
+    assert share(motorcycle.decompose([Label("pony", ("motorbike",))])["pony"], ENGINE) > 0.9
 
 
 def test_the_label_decides_between_a_part_and_the_whole(astronaut):
@@ -100,3 +102,16 @@ def test_every_effort_finds_the_object(recognizer, effort):
     assert share(regions["motorcycle"], ENGINE) > 0.95 and share(regions["motorcycle"], FLOOR) < 0.05
     assert sum(region.area for region in scene.decompose(["motorcycle", "floor"], others=False).values()) == scene.area
     assert other.identity != recognizer.identity
+
+
+def test_blas_has_one_thread_only_while_a_request_runs():
+    def threads():
+        return {each["num_threads"] for each in threadpool_info() if each["filepath"] == numpy_blas}
+
+    numpy_blas = next(each["filepath"] for each in threadpool_info() if "numpy" in each["filepath"])
+    with threadpool_limits(2):
+        with one_blas_thread:
+            with one_blas_thread:
+                pass
+            assert threads() == {1}
+        assert threads() == {2}

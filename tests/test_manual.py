@@ -33,7 +33,7 @@ def readers_folder(recognizer, tiny_bundle, tmp_path_factory):
         yield
 
 
-@pytest.mark.parametrize("page", ["requests", "knowledge", "trees", "teaching"])
+@pytest.mark.parametrize("page", ["requests", "knowledge", "trees", "teaching", "../README"])
 def test_python_examples(readers_folder, page):
     examples = blocks(page, "python")
     assert examples

@@ -15,7 +15,7 @@ from virreq_sdk.geometry import Box
 from virreq_sdk.masks import Mask
 from virreq_sdk.teaching.examples import examples_of
 from virreq_sdk.teaching.lessons import RIDGE, Lessons, Sums
-from virreq_sdk.tree import Request, Scene
+from virreq_sdk.tree import Prompt, Request, Scene
 
 SIZE = (96, 72)  # small images take few tokens
 
@@ -175,6 +175,24 @@ def test_a_users_masks_overrule_the_models():
     (example,) = examples_of(scene)
     assert example.regions == {"car": strip(10, 25), "dog": strip(25, 35)}
     assert example.mistakes == {"car": strip(0, 10)} and example.complete == {"car", "bus"}
+
+
+def test_what_a_correction_cut_away_is_not_taught_as_the_label():
+    scene, strip = Scene((40, 10)), lambda x0, x1: Mask.full(Box(x0, 0, x1, 10))
+    car = scene.add(strip(0, 30), "car", "region", 0.9).add(strip(0, 10), "car", "instance", 0.9, origin="user")
+    car.prompt = Prompt(include=((5, 5),), exclude=((20, 5),))
+    (example,) = examples_of(scene)
+    assert example.regions == {"car": strip(0, 10)} and example.doubtful == strip(0, 30) and not example.mistakes
+
+
+def test_without_others_an_absent_untaught_label_does_not_take_the_rest(recognizer):
+    labels, scene = ["person", "flag", "wall"], recognizer.open(installed_photo("astronaut.png"))
+    scene.decompose(labels)
+    scenes = [each.open(installed_photo("coffee.png")) for each in (recognizer, recognizer.teach([scene] * 3))]
+    for each in scenes:
+        each.decompose([*labels, "giraffe"], others=False)
+    before, after = (sum(node.area for node in each.find("giraffe")) / each.area for each in scenes)
+    assert after < before + 0.1 and not scenes[1].others.any()
 
 
 def test_the_solution_is_ridge_regression_on_what_the_text_leaves():

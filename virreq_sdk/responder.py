@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from virreq_sdk import memory
+from virreq_sdk.blas import one_blas_thread
 from virreq_sdk.errors import InputError
 from virreq_sdk.geometry import Box, Point
 from virreq_sdk.images import Photo
@@ -37,6 +38,7 @@ class ModelResponder:
         self._instance_features = None
         self._weigh()
 
+    @one_blas_thread
     def decompose(
         self, node: Node, labels: Sequence[Label], others: bool, knowledge: str | None = None
     ) -> dict[str, Node]:
@@ -66,6 +68,7 @@ class ModelResponder:
         node.requests.append(Request("regions", names, exhaustive, knowledge))
         return regions
 
+    @one_blas_thread
     def probe(self, node: Node, point: Point, label: Label | None) -> Node | None:
         prompt, name = Prompt(include=(point,)), label.name if label else UNNAMED
         owner = node.parent if node.parent and (node.kind, node.label) == ("region", name) else node
@@ -76,6 +79,7 @@ class ModelResponder:
         instance.prompt = prompt
         return instance
 
+    @one_blas_thread
     def refine(self, instance: Node, prompt: Prompt) -> None:
         region = instance.parent if instance.in_own_region else None
         owner = (region or instance).parent
@@ -95,6 +99,7 @@ class ModelResponder:
             region.shape |= mask
             take_from_siblings(region, mask)
 
+    @one_blas_thread
     def discover(self, owner: Node, regions: Sequence[tuple[Label, Node]], stride: int) -> list[list[Instance]]:
         """The instances in each of a node's regions."""
         targets = [(self.target(owner, label), region.shape) for label, region in regions]

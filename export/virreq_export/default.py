@@ -107,8 +107,8 @@ def type2_source() -> FamilySource:
         },
         outputs=["masks", "ious"],
         samples=[sample((0.5, 0.4, sam2.ON), (0.1, 0.9, sam2.OFF), *box), sample((0.75, 0.7, sam2.ON))],
-        variants={"fp16": fp16},
-        calibration=[sample((0.3, 0.3, sam2.ON))],
+        variants={"int8": int8_transformer, "fp16": fp16},
+        calibration=[sample((0.3, 0.3, sam2.ON)), sample((0.6, 0.8, sam2.OFF), *box)],
         reference=partial(_stock_decoder, sam),
     )
     entry = FamilyEntry(

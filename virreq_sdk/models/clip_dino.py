@@ -137,7 +137,8 @@ class ClipDino(TypeI[Handle]):
         rows, (weights, trust) = list(taught), map(np.array, zip(*taught.values(), strict=True))
         claimed = np.maximum(trust[:, None].astype(np.float32) * shares[rows] + weights @ self.teachable(handle).T, 0)
         shares[rows] = 0
-        shares *= np.maximum(1 - claimed.sum(axis=0), 0) / shares.sum(axis=0)
+        # Without "others" to take its part of the rest, a lone untaught label would get it all, even an absent one.
+        shares *= np.maximum(1 - claimed.sum(axis=0), 0) / (shares.sum(axis=0) if question.others else 1)
         shares[rows] = claimed
         return shares
 

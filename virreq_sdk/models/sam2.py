@@ -198,7 +198,7 @@ def _tidy(logits: Floats, handle: Handle, prompt: Prompt) -> Floats:
         small[[0, *(pieces[y, x] for (x, y), _ in cells)]] = False
         if small.any():
             logits[small[pieces.astype(np.intp)]] = -sign
-    for (x, y), sign in cells:
+    for (x, y), sign in reversed(cells):  # points on the object come last, and win a cell that both kinds touch
         near = logits[max(0, y - 1) : y + 2, max(0, x - 1) : x + 2]  # all the cells that the pixel is read from
         near[:] = sign * np.maximum(sign * near, 0.1)
     return logits

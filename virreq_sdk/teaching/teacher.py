@@ -17,7 +17,7 @@ from virreq_sdk.teaching.lessons import Key, Lessons, Sums
 from virreq_sdk.tree import Scene
 
 UNLABELLED = 0.15  # the weight of "probably none of the labels", beside 1 for a cell that is known
-SIDED = re.compile(r"left|right|\b[lr]\b|port|starboard|driver|passenger")
+SIDED = re.compile(r"left|right|\b[lr]\b|\bport\b|starboard|driver|passenger")
 
 
 def teach(family: ClipDino, scenes: Iterable[Scene]) -> Lessons:
@@ -58,7 +58,7 @@ def _examples(scene: Scene) -> list[Example]:
 
 
 def _parent(example: Example) -> LabelPath:
-    return tuple(map(spoken, example.node.path))
+    return tuple(map(spoken, example.path))
 
 
 class _Totals:
@@ -68,10 +68,11 @@ class _Totals:
         self.sums: dict[LabelPath, Sums] = {}
 
     def add(self, photo: Photo, example: Example, shown: set[str], mirrored: bool) -> None:
-        family, node, names = self.family, example.node, sorted(shown | set(example.mistakes))
-        handle = family.encode(photo, family.window(photo.box, node.box), mirrored)
+        family, names = self.family, sorted(shown | set(example.mistakes))
+        handle = family.encode(photo, family.window(photo.box, example.shape.box), mirrored)
         features = family.teachable(handle)
-        text = family.text_shares(handle, Question(list(map(Label, names)), node.path, node.shape, others=True))[1:]
+        question = Question(list(map(Label, names)), example.path, example.shape, others=True)
+        text = family.text_shares(handle, question)[1:]
 
         def share(mask: Mask) -> Floats:
             return mask.coverage(handle.window, handle.cells).ravel()
@@ -91,7 +92,7 @@ class _Totals:
 
         truth = np.stack([share(example.regions.get(name, EMPTY)) for name in names])
         wrong = Mask.union(example.mistakes.values())
-        rest = share(node.shape - Mask.union([*example.regions.values(), wrong]))
+        rest = share(example.shape - Mask.union([*example.regions.values(), wrong, example.doubtful]))
         # A small region counts for more than its area, or thin things would never win a cell.
         labelled = (truth.sum(axis=1) + 3) ** -0.5 @ truth
         labelled *= truth.sum() / max(labelled.sum(), 1e-6)
