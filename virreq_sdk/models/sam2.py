@@ -36,7 +36,7 @@ MIN_INSIDE = 0.5
 MIN_HIT = 0.15  # a mask that scores less is a miss
 
 SEGMENT_CLICKS = 10  # along each side
-MIN_SOUNDNESS = 0.55  # predicted IoU times stability
+MIN_SOUNDNESS = 0.3  # predicted IoU times stability
 SAME_MASK = 0.85  # IoU
 
 

@@ -8,7 +8,8 @@ from virreq_sdk.models.formula import SHARE_TO_LOGIT, softmax
 from virreq_sdk.partition import Scores
 
 PURITY = 4  # a segment's say falls with this power of the share that its winner has of it
-OWN_SAY = 0.1  # a cell's own scores, beside 1 for a pure segment
+USUAL_SIZE = 0.08  # of the image
+OWN_SAY = 0.15  # a cell's own scores, beside 1 for a pure segment of the usual size
 
 
 def vote(scores: Scores, segments: Floats) -> Scores:
@@ -16,7 +17,8 @@ def vote(scores: Scores, segments: Floats) -> Scores:
     rows, columns = segments.shape[1:]
     maps = np.stack([cv2.resize(each, (columns, rows)) for each in np.asarray(scores.maps)])
     shares, masks = softmax(maps, axis=0).reshape(len(maps), -1), segments.reshape(len(segments), rows * columns)
-    votes = masks @ shares.T / masks.sum(axis=1, keepdims=True)
-    says = votes.max(axis=1) ** PURITY
+    sizes = masks.mean(axis=1)
+    votes = masks @ shares.T / (sizes[:, None] * rows * columns)
+    says = votes.max(axis=1) ** PURITY * (USUAL_SIZE / sizes) ** 0.3  # a small segment knows its place better
     voted = ((votes.T * says) @ masks + OWN_SAY * shares) / (says @ masks + OWN_SAY)
     return Scores(SHARE_TO_LOGIT * voted.reshape(maps.shape), scores.labels, scores.window)
