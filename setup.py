@@ -43,7 +43,7 @@ setup(
     python_requires=">=3.10",
     packages=[*find_packages(include=["virreq_sdk*"]), *find_packages("export"), *find_packages("training")],
     package_dir={"virreq_export": "export/virreq_export", "virreq_training": "training/virreq_training"},
-    package_data={"": ["py.typed", "*.json", "*.yaml", "configs/*.yaml", "*.cu", "page/*"]},
+    package_data={"": ["py.typed", "*.json", "*.yaml", "presets/*.yaml", "configs/*.yaml", "*.cu", "page/*"]},
     install_requires=[
         "numpy>=2.0",
         "Pillow>=11.0",

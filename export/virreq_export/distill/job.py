@@ -15,7 +15,7 @@ from virreq_export.distill.comparison import Comparison, compare
 from virreq_export.distill.labelling import label
 from virreq_export.sources import ExportedFamily
 from virreq_export.writer import Load, Report, write_bundle
-from virreq_sdk.batch.results import check_writable
+from virreq_sdk.batch.results import check_free, check_writable
 from virreq_sdk.errors import InputError
 from virreq_sdk.formats.vocabulary import Vocabulary
 from virreq_sdk.images import Photo
@@ -77,8 +77,7 @@ class Job:
             raise InputError(f"--work lies inside the bundle {self.out}: name a folder outside it")
         check_writable(self.out)
         check_writable(self.work)
-        if self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
-            raise InputError(f"{self.out} already exists: name a new or empty folder")
+        check_free(self.out)
         recipes = [Recipe.load(config) for config in self.configs]
         for config, recipe, family in zip(self.configs, recipes, FAMILIES, strict=True):
             if recipe.network.family != family:
