@@ -26,7 +26,7 @@ def span(start, stop):
 class Scripted:
     """Both families at once."""
 
-    backend = SimpleNamespace(partition=partition)
+    backend, effort = SimpleNamespace(partition=partition), "balanced"
 
     def __init__(self, **instances):
         self.instances = {label: [Instance(span(a, b), score) for a, b, score in v] for label, v in instances.items()}

@@ -7,7 +7,7 @@ from virreq_sdk.errors import require
 from virreq_sdk.knowledge import Knowledge
 
 PHOTO = "astronaut.png"  # Eileen Collins, by NASA; in the public domain
-KNOWLEDGE = Knowledge(things="woman[face, hair, jacket], rocket", stuff="flag")
+KNOWLEDGE = Knowledge(things="person|astronaut[face, hair, spacesuit], helmet, rocket", stuff="flag")
 
 
 def installed_photo(name: str) -> Path:

@@ -14,7 +14,7 @@ from virreq_sdk.models.base import Question, TypeI
 from virreq_sdk.models.cues import Context
 from virreq_sdk.models.edges import Guide
 from virreq_sdk.models.features import Features
-from virreq_sdk.models.formula import SHARE_TO_LOGIT, softmax
+from virreq_sdk.models.formula import SHARE_TO_LOGIT, sigmoid, softmax
 from virreq_sdk.models.words import Level, Settings, Words
 from virreq_sdk.partition import OTHERS, Scores
 from virreq_sdk.teaching.lessons import Lessons
@@ -29,6 +29,7 @@ GUIDE_PIXELS = 8  # along a cell's side
 MIN_TOKENS, PIXELS_A_TOKEN = 144, 25  # a small window has too little detail to repay all the tokens
 BATCH = 64  # labels judged at once, which bounds memory
 CONTRAST = 2.5  # edges are snapped on sharpened shares: on logits, a sure region would push into an unsure one
+PARTS_DOUBT = 1.3  # a part's gate is its log-odds plus this: a user who names a part mostly knows that it is there
 SURE = 3  # a label that is there, but peaks below this logit, is helped up
 
 
@@ -113,15 +114,24 @@ class ClipDino(TypeI[Handle]):
         ranking = level.rank if question.others else level.cover
         judged = [(cues["presence"], cues["gate"], ranking(cues)) for cues in self.judge(context, question)]
         presence, gate, rank = map(np.concatenate, zip(*judged, strict=True))
-        labels = np.flatnonzero(gate > 0) if question.others else np.arange(len(rank))
         logits = np.full((1 + len(rank), rank.shape[1]), -np.inf, np.float32)
-        logits[1 + labels] = rank[labels] - rank[labels].max(axis=0, initial=-np.inf)
-        if question.others:  # the rank picks a label, and the presence weighs it against "others"
-            presence = presence[labels]
-            presence += np.maximum(SURE - context.peak(presence), 0) / (1 + len(labels))
-            logits[0] = -presence.max(axis=0, initial=-30)
-            if question.path:  # parts blend into each other, and the more are named, the less of an object is left
-                logits[0] -= np.log(np.exp(presence + logits[0]).sum(axis=0) * max(1, len(labels) / 2) + 1e-9)
+        if not question.others:
+            logits[1:] = rank
+            return softmax(logits, axis=0)
+
+        # The rank picks one of the labels that are there, and their presence weighs it against "others".
+        labels = np.flatnonzero(gate > 0)
+        presence, rank = presence[labels], rank[labels]
+        lift = np.maximum(SURE - context.peak(presence), 0) / (1 + len(labels))
+        if question.path:
+            # A part's presence says where it would be, not whether it is there, so a doubtful one is held back.
+            chance = sigmoid(gate[labels] - PARTS_DOUBT)
+            odds, rank = np.exp(presence + lift * chance) * chance**0.7, rank + np.log(chance)
+            # Parts blend into each other, and the more are named, the less of an object is left.
+            logits[0] = -np.log(odds.sum(axis=0) * max(1, len(labels) / 2) + 1e-12)
+        else:
+            logits[0] = -(presence + lift).max(axis=0, initial=-30)
+        logits[1 + labels] = rank - rank.max(axis=0, initial=-np.inf)
         return softmax(logits, axis=0)
 
     def teachable(self, handle: Handle) -> Floats:

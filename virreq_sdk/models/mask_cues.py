@@ -17,6 +17,15 @@ def mean_inside(values: Array, masks: Bools) -> Floats:
     return np.array([cv2.mean(plane, mask.view(np.uint8))[0] for mask in masks], np.float32)
 
 
+def piece_iou(masks: Bools, region: Bools, cell: Point) -> Floats:
+    """With the connected piece of a region that holds a cell."""
+    pieces = cv2.connectedComponents(region.view(np.uint8))[1]
+    piece = pieces == pieces[cell[1], cell[0]]
+    shared = areas(masks & piece)
+    ious: Floats = shared / (areas(masks) + np.count_nonzero(piece) - shared)
+    return ious
+
+
 def shape_cues(logits: Floats, ious: Floats, cell: Point) -> dict[str, Floats]:
     masks = logits > 0
     sizes = areas(masks) + 1
@@ -47,12 +56,9 @@ def evidence_cues(masks: Bools, evidence: Floats, cell: Point) -> dict[str, Floa
     level = float(evidence[cell[1], cell[0]])
     likely = sigmoid(evidence - min(0.0, level - 1))
     rims = np.array([cv2.dilate(mask.view(np.uint8), np.ones((13, 13), np.uint8)) > mask for mask in masks])
-    pieces = cv2.connectedComponents((likely > 0.5).view(np.uint8))[1]
-    piece = pieces == pieces[cell[1], cell[0]]
-    shared = areas(masks & piece)
     return {
         "evidence": mean_inside(evidence, masks),
         "inside": mean_inside(likely, masks),
         "around": mean_inside(likely, rims),
-        "piece_iou": shared / (areas(masks) + np.count_nonzero(piece) - shared),
+        "piece_iou": piece_iou(masks, likely > 0.5, cell),
     }

@@ -17,7 +17,7 @@ from virreq_sdk.labels import Label, LabelPath
 from virreq_sdk.masks import Mask, deepest_point
 from virreq_sdk.models.base import Instance, Target, TypeII
 from virreq_sdk.models.formula import Formula, sigmoid
-from virreq_sdk.models.mask_cues import areas, evidence_cues, mean_inside, shape_cues
+from virreq_sdk.models.mask_cues import areas, evidence_cues, mean_inside, piece_iou, shape_cues
 from virreq_sdk.partition import OTHERS, Scores
 from virreq_sdk.tree import Prompt
 
@@ -32,7 +32,7 @@ SPECK = 0.03  # pieces and holes under this share of a mask are noise
 
 MIN_DEPTH = 1.5  # in cells: what is left of a region is not clicked if it is thinner than twice this
 MAX_CLICKS, MAX_MISSES = 400, 5  # for one region: in all, and in a row
-MIN_INSIDE = 0.5
+THING_INSIDE, PART_INSIDE = 0.5, 0.8  # the share of a mask in its region, below which its score falls
 MIN_HIT = 0.15  # a mask that scores less is a miss
 
 SEGMENT_CLICKS = 10  # along each side
@@ -83,8 +83,10 @@ class Sam2(TypeII[Handle]):
         is_click = len(prompt.include) == 1 and not (prompt.exclude or prompt.box)
         evidence = self.evidence(handle, target) if is_click else None
         offer = self.offer(handle, prompt, evidence)
-        if is_click:
-            merit = (self.settings.unlabelled if evidence is None else self.settings.labelled)(offer.cues)
+        if evidence is not None:
+            merit = self.settings.labelled(offer.cues)
+        elif is_click:  # the fit leans to large masks, which with no label should not outweigh SAM's own doubt
+            merit = self.settings.unlabelled(offer.cues) + 2 * offer.cues["iou"]
         else:  # the first mask is the one that SAM was trained to give when the prompt leaves no doubt
             merit = offer.cues["iou"] + 0.1 * offer.cues["mask_0"] - offer.cues["disobeyed"]
         index = int(merit.argmax())
@@ -123,11 +125,15 @@ class Sam2(TypeII[Handle]):
             offer.cues["in_region"] = mean_inside(share, offer.logits > 0)
             offer.cues["in_rest"] = mean_inside(left, offer.logits > 0)
             offer.cues["depth"] = np.full(4, np.log1p(depth))
+            scores = sigmoid(self.settings.quality(offer.cues))
             # A mask that lies mostly outside the region is of something else, such as the body that a head is on.
-            scores = (
-                sigmoid(self.settings.quality(offer.cues)) * np.minimum(offer.cues["in_region"] / MIN_INSIDE, 1) ** 2
-            )
-            index = int((np.log(scores + 1e-9) + self.settings.labelled(offer.cues)).argmax())
+            if target.path:  # the formulas were fitted on whole objects, so a part's fit to its region counts too
+                scores = np.maximum(scores, piece_iou(offer.logits > 0, left, cell))
+                scores *= np.minimum(offer.cues["in_region"] / PART_INSIDE, 1) ** 3
+                index = int(scores.argmax())
+            else:
+                scores *= np.minimum(offer.cues["in_region"] / THING_INSIDE, 1) ** 2
+                index = int((np.log(scores + 1e-9) + self.settings.labelled(offer.cues)).argmax())
             score = float(scores[index])
             yield offer, index, score
             misses = misses + 1 if score < MIN_HIT else 0

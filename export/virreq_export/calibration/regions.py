@@ -11,7 +11,7 @@ from virreq_sdk.formats.dataset import Dataset
 from virreq_sdk.labels import Label
 from virreq_sdk.masks import Mask
 from virreq_sdk.models.base import Question
-from virreq_sdk.models.clip_dino import ClipDino
+from virreq_sdk.models.clip_dino import PARTS_DOUBT, ClipDino
 from virreq_sdk.models.formula import Formula
 from virreq_sdk.tree import Node
 
@@ -32,7 +32,6 @@ PARTS_GATE = ["lead_peak", "bare_peak", "belonging"]
 # Log-odds are moved by this much: the best overlap comes from taking cells that are less likely than not.
 SCENE_JOIN, PARTS_JOIN = 1.2, 1.2
 SCENE_PEAK = 0.55  # a label is there if its presence passes this somewhere
-PARTS_DOUBT = 1.3  # added to the gate's log-odds: a user who names a part mostly knows that it is there
 
 WIDE_WORDS = {
     "animal": "bird, cat, dog, horse, sheep, cow, elephant, bear, zebra, giraffe",
