@@ -28,12 +28,13 @@ def attend(query: Tensor, key: Tensor, value: Tensor, heads: int, bias: Tensor |
     query, key, value = (each.unflatten(2, (heads, -1)) for each in (query, key, value))
     logits = query.permute(0, 2, 1, 3) @ key.permute(0, 2, 3, 1) * query.shape[3] ** -0.5
     weights = (logits if bias is None else logits + bias).softmax(-1)
-    return (weights @ value.permute(0, 2, 1, 3)).permute(0, 2, 1, 3).flatten(2)
+    mixed: Tensor = weights @ value.permute(0, 2, 1, 3)
+    return mixed.permute(0, 2, 1, 3).flatten(2)
 
 
 def gelu(x: Tensor) -> Tensor:
     """In the order that ONNX Runtime fuses into one node. Opset 18 has no Gelu, and torch's own form stays five."""
-    return torch.mul(x * (torch.erf(x / math.sqrt(2)) + 1), 0.5)
+    return x * (torch.erf(x / math.sqrt(2)) + 1) * 0.5
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:

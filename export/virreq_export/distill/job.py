@@ -15,8 +15,9 @@ from virreq_export.distill.comparison import Comparison, compare
 from virreq_export.distill.labelling import label
 from virreq_export.sources import ExportedFamily
 from virreq_export.writer import Load, Report, write_bundle
-from virreq_sdk.batch.results import check_free, check_writable
+from virreq_sdk.batch.results import check_writable
 from virreq_sdk.errors import InputError
+from virreq_sdk.files import check_free
 from virreq_sdk.formats.vocabulary import Vocabulary
 from virreq_sdk.images import Photo
 from virreq_sdk.knowledge import Knowledge
