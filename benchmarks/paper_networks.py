@@ -29,6 +29,7 @@ from virreq_export.writer import write_bundle
 from virreq_sdk import Knowledge, Recognizer
 from virreq_sdk.geometry import Size
 from virreq_sdk.images import Photo
+from virreq_sdk.probe_loop import Probes
 from virreq_training.condinst import CondInst
 from virreq_training.segformer import SegFormer
 
@@ -80,6 +81,11 @@ def cases(recognizer: Recognizer, type1: SegFormer, type2: CondInst, size: Size)
         return eager.click(*click)
 
     yield Case("Click on an open scene", lambda: scene.probe((size[0] // 2, size[1] // 2), "car"), eager_click, 50)
+
+    def loop_click() -> object:
+        return loop.masks(loop.pick(synthetic.queries, Probes(*(values[:1] for values in synthetic.clicks))).cells)
+
+    yield Case("Click, the loop alone", loop_click, lambda: eager.click(*click), 50)
 
     def instances() -> object:
         return loop.masks(loop.discover(synthetic.queries, synthetic.grid()).cells)

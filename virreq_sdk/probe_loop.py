@@ -130,9 +130,11 @@ class NumpyProbeLoop:
     def pick(self, queries: Queries, probes: Probes) -> Picks:
         cells = self._heads.cells_under(probes.points)
         logits = np.empty(cells.shape, np.float32)
-        for query in np.unique(probes.queries):
+        for query in set(probes.queries.tolist()):
             asking = probes.queries == query
-            distinct, places = np.unique(cells[asking], return_inverse=True)  # neighbours share their coarse cells
+            distinct, places = cells[asking].ravel(), np.arange(len(STRIDES))
+            if len(distinct) > len(STRIDES):  # neighbours share their coarse cells
+                distinct, places = np.unique(distinct, return_inverse=True)
             # einsum sums every row in the same order, so that equal cells tie. BLAS does not.
             products = np.einsum("nc,c->n", self._classes[distinct], queries.vectors[query])
             logits[asking] = products[places].reshape(-1, len(STRIDES)) + queries.biases[query]
