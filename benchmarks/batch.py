@@ -67,7 +67,7 @@ def main() -> None:
             "`parse` on decoded images": lambda: [answer(recognizer.parse(photo, KNOWLEDGE)) for photo in decoded],
             "Batch, trees (as `parse_many`)": partial(batch, WORKERS, False),
             "Batch, trees and pictures (as `virreq parse`)": partial(batch, WORKERS, True),
-            "Batch, trees, `--workers 1`": partial(batch, 1, False),
+            "Batch, trees, `--workers 2`": partial(batch, 2, False),
         }
         rates, answers = dict.fromkeys(ways, 0.0), []
         for name in track([*ways] * options.rounds, "Timing"):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Batch", "Outcome"]
 
-WORKERS = 2  # while one image is in NumPy, on one core, another's graph uses the rest
+WORKERS = 1  # one graph already fills the cores, and a second image in the models only gets in its way
 _DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{12}\.draft")  # as `files.write_file` names them
 
 
