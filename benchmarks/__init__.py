@@ -1,1 +1,1 @@
-"""Timings and soak runs. None of this runs in CI."""
+"""Timings and soak runs: `python -m benchmarks`. CI only checks that they run."""

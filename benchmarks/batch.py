@@ -11,19 +11,17 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
-from PIL import Image
-
+from benchmarks.inputs import installed_photos, write_photo
 from virreq_sdk import Knowledge, Recognizer, Scene
 from virreq_sdk.batch import WORKERS
-from virreq_sdk.demo import installed_photo
 from virreq_sdk.images import Photo
 from virreq_sdk.masks import Mask
 from virreq_sdk.progress import track
 
-PHOTOS = ["astronaut.png", "coffee.png", "chelsea.png", "rocket.jpg"]
-KNOWLEDGE = Knowledge(things="person[face, hair], cup, cat, rocket", stuff="table, sky")
+KNOWLEDGE = Knowledge(things="person[face, hair], cup, motorcycle, cat, rocket", stuff="table, sky")
 GOAL = 0.95
 
 Answers = list[list[tuple[str, Mask]]]
@@ -36,11 +34,8 @@ def answer(scene: Scene | None) -> list[tuple[str, Mask]]:
 
 
 def write_photos(folder: Path, count: int, side: int) -> list[Path]:
-    paths = [folder / f"{number:05}.jpg" for number in range(count)]
-    for number, path in enumerate(paths):
-        photo = Photo.open(installed_photo(PHOTOS[number % len(PHOTOS)]))
-        Image.fromarray(photo.resized((side, side * photo.box.height // photo.box.width))).save(path, quality=92)
-    return paths
+    sources = zip(range(count), cycle(installed_photos()))
+    return [write_photo(source, (side, side * 2 // 3), folder / f"{number:05}.jpg") for number, source in sources]
 
 
 def main() -> None:

@@ -7,22 +7,17 @@ differs from the SDK's, or memory grows.
 """
 
 import argparse
-import http.client
-import json
 import random
 import statistics
-import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urlsplit
 
 import psutil
 
+from benchmarks.client import Client, started
 from virreq_sdk import Recognizer, Scene, rle
 from virreq_sdk.demo import installed_photo
 
@@ -35,33 +30,10 @@ STAGES = 4
 MAX_GROWTH = 1.1  # of the last stage's peak over the highest before it
 
 
-class Client:
-    def __init__(self, url: str) -> None:
-        self.connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=600)
-
-    def ask(self, method: str, path: str, body: Any = None) -> Any:
-        data = json.dumps(body).encode() if isinstance(body, dict) else body
-        self.connection.request(method, path, data, {"Content-Type": "application/json"} if data != body else {})
-        answer = self.connection.getresponse()
-        text = answer.read()
-        if answer.status >= 300:
-            raise RuntimeError(f"{method} {path}: {answer.status} {text!r}")
-        return json.loads(text or "null")
-
-    def open(self, photo: bytes) -> tuple[str, Any]:
-        """A new scene's address, and its view after the first request."""
-        path = "/api/scenes/" + self.ask("POST", "/api/scenes", photo)["id"]
-        return path, self.ask("POST", f"{path}/nodes/0/decompose", {"labels": LABELS})
-
-
-@contextmanager
-def started(*options: str) -> Iterator[tuple[str, psutil.Process]]:
-    command = [sys.executable, "-m", "virreq_sdk.cli", "serve", "--port", "0", "--json", *options]
-    with psutil.Popen(command, stdout=subprocess.PIPE) as server:
-        try:
-            yield json.loads(server.stdout.readline())["url"], server
-        finally:
-            server.terminate()
+def decomposed(client: Client, photo: bytes) -> tuple[str, Any]:
+    """A new scene's address, and its view after the first request."""
+    path = client.open(photo)
+    return path, client.ask("POST", f"{path}/nodes/0/decompose", {"labels": LABELS})
 
 
 def masks_of(scene: Scene) -> list[str]:
@@ -76,7 +48,7 @@ def time_clicks(recognizer: Recognizer, url: str, clicks: int) -> bool:
     """The same clicks both ways in turn, on a tree that grows by one instance each time."""
     client, scene, places = Client(url), recognizer.open(PHOTOS[0]), random.Random(0)
     scene.decompose(LABELS)
-    path, view = client.open(PHOTOS[0])
+    path, view = decomposed(client, PHOTOS[0])
     pairs = []
     for _ in range(clicks + 1):
         point = places.randrange(scene.box.width), places.randrange(scene.box.height)
@@ -110,7 +82,7 @@ def soak(recognizer: Recognizer, url: str, server: psutil.Process, clients: int,
     def work(number: int) -> Counter[bool]:
         client, choices, verdicts = Client(url), random.Random(number), Counter[bool]()
         while time.monotonic() < end:
-            path, view = client.open(photo := choices.choice(PHOTOS))
+            path, view = decomposed(client, photo := choices.choice(PHOTOS))
             views = [view, *(client.ask("POST", f"{path}/nodes/0/probe", {"point": p, "label": "cup"}) for p in POINTS)]
             verdicts.update(masks_in(view) == right for view, right in zip(views, expected[photo], strict=True))
             client.ask("DELETE", path)
