@@ -27,7 +27,7 @@ SUPERVISION = ["supervision>=0.34"]  # older ones bring an OpenCV wheel of their
 TOOLS = [
     *("playwright>=1.50", "schemathesis>=4.0", "requests"),
     *("pytest>=8", "hypothesis>=6.100", "ruff>=0.12", "mypy>=1.16", "types-PyYAML"),
-    *("psutil", "pillow-heif", "scikit-learn", "hotcoco>=1.3"),
+    *("psutil", "pillow-heif", "tifffile", "scikit-learn", "hotcoco>=1.3"),
     # These compile the kernels and build the engines without a GPU.
     *(f"{package}; sys_platform == 'linux'" for package in NVRTC),
     "tensorrt-rtx; sys_platform == 'linux' and platform_machine == 'x86_64'",
@@ -54,7 +54,7 @@ setup(
         "PyYAML>=6.0",
         "pycocotools>=2.0.8",
         "platformdirs>=4.0",
-        "filelock>=3.15",
+        "filelock>=3.20.1",  # older ones empty the file that a lock links to
         "threadpoolctl>=3.5",
     ],
     extras_require={

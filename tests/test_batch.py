@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import shutil
+import struct
 import sys
 import threading
 import time
@@ -22,8 +23,9 @@ from tests.shapes import noise, rectangle, scene_of, snapshot
 from tests.test_cli import files
 from tests.test_manual import blocks
 from virreq_sdk import DeviceError, InputError, Knowledge, Recognizer
+from virreq_sdk.batch import cluster
 from virreq_sdk.batch.cluster import _plan
-from virreq_sdk.batch.sources import image_files
+from virreq_sdk.batch.sources import frames, image_files
 from virreq_sdk.batch.summary import SUMMARY, Findings, Row, write_summary
 from virreq_sdk.bundle import Bundle
 from virreq_sdk.cli import run
@@ -43,9 +45,9 @@ def write_photos(folder, names):
         Image.fromarray(noise(60, 40, seed)).save(folder / name)
 
 
-def write_video(path, count):
+def write_video(path, count, codec="MJPG"):
     """The brightness of a frame's corner tells its number, and its red half tells red from blue."""
-    video = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 10, (64, 48))
+    video = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*codec), 10, (64, 48))
     for number in range(count):
         pixels = noise(64, 48, number)
         pixels[:16], pixels[32:] = 10 * number, (0, 0, 255)
@@ -161,6 +163,15 @@ def test_every_nth_frame_of_a_video(photos, tiny_recognizer):
     assert [outcome.status for outcome in again if outcome.frame is not None] == ["current"] * 3
 
 
+def test_a_phones_video_comes_out_upright(tmp_path):
+    write_video(path := tmp_path / "clip.mp4", 3, "mp4v")
+    stored, data = dict(frames(path, 3))[0], bytearray(path.read_bytes())
+    # The track's matrix, in 16.16 fixed point: a quarter turn clockwise.
+    struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, 0, 1 << 16, 0, -1 << 16, 0)
+    path.write_bytes(data)
+    assert np.array_equal(dict(frames(path, 3))[0], np.rot90(stored, -1))
+
+
 def test_bad_files_are_reported_and_the_rest_go_on(statuses):
     write_video("photos/cut.avi", 20)
     os.truncate("photos/cut.avi", Path("photos/cut.avi").stat().st_size // 2)
@@ -257,6 +268,17 @@ def long_job(tiny_bundle, tmp_path_factory):
 
 def trees_in(folder):
     return list(folder.rglob("*.json"))
+
+
+@pytest.mark.parametrize("address", ["local", ""])
+def test_a_new_cluster_is_kept_local_however_it_is_asked_for(address, tmp_path, monkeypatch):
+    def connected(address):
+        raise InputError(f"joining {address}")
+
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    monkeypatch.setattr(cluster, "_connected", connected)
+    with pytest.raises(InputError, match="joining None"):
+        next(cluster.run_on_ray(None, [], tmp_path, "cpu", 1, "fast", 1, None))
 
 
 def test_a_killed_batch_resumes_to_the_same_files(long_job):

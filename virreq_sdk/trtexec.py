@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 from virreq_sdk.backends.gpu import PRECISION
+from virreq_sdk.backends.graph_files import self_contained
 from virreq_sdk.bundle import Bundle
 from virreq_sdk.errors import DeviceError
 from virreq_sdk.profiling import PERCENTILES, table
@@ -34,7 +35,8 @@ def commands(bundle: Bundle, program: str = "trtexec", precision: str = PRECISIO
             if dynamic  # a graph of fixed shapes is refused with any
         ]
         percentiles = f"--percentile={','.join(map(str, PERCENTILES))}"
-        found[name] = [program, f"--onnx={bundle.graph_file(name, precision)}", "--stronglyTyped", *ranges, percentiles]
+        model = self_contained(bundle, name, precision)
+        found[name] = [program, f"--onnx={model}", "--stronglyTyped", *ranges, percentiles]
     return found
 
 

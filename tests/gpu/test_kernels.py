@@ -235,6 +235,9 @@ def test_another_librarys_tensor_is_used_in_place(gpu, driver):
     tensor = gpu.tensor(Foreign(array))
     assert tensor.pointer == array.ctypes.data and driver.calls["context.synchronize"] == 1
     assert np.array_equal(tensor, array)
+    stated = Foreign(array)
+    stated.__cuda_array_interface__["strides"] = array.strides  # as PyCUDA's own arrays do
+    assert gpu.tensor(stated).pointer == array.ctypes.data
     with pytest.raises(DeviceError, match="contiguous"):
         gpu.tensor(Foreign(array.T))
 

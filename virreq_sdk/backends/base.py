@@ -2,11 +2,13 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Protocol
 
 from virreq_sdk.arrays import Array
 from virreq_sdk.bundle import Bundle
+from virreq_sdk.errors import BundleError, VirreqError
 from virreq_sdk.geometry import Size
 from virreq_sdk.masks import Mask
 from virreq_sdk.partition import Scores, partition
@@ -43,11 +45,25 @@ class Backend(ABC):
         if name not in self._graphs:
             with self._loading:
                 if name not in self._graphs:
-                    self._graphs[name] = self.load(name)
+                    with self._explained(name, "cannot be loaded"):
+                        self._graphs[name] = self.load(name)
         return self._graphs[name]
 
     def run(self, name: str, /, **inputs: Tensor) -> dict[str, Tensor]:
-        return self.graph(name)(inputs)
+        with self._explained(name, "failed"):
+            return self.graph(name)(inputs)
+
+    @contextmanager
+    def _explained(self, name: str, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (VirreqError, OSError, MemoryError):
+            raise
+        except Exception as error:  # a runtime's errors share no narrower base
+            raise BundleError(
+                f"the graph {name} of {self.bundle.folder} {what} ({error!s:.300}): "
+                "export the bundle again, or upgrade the runtime"
+            ) from error
 
     def partition(self, scores: Scores, within: Mask) -> dict[int, Mask]:
         """See `virreq_sdk.partition.partition`. A GPU backend does the same in a kernel."""

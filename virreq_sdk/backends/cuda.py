@@ -11,6 +11,7 @@ import numpy as np
 from virreq_sdk.backends.base import Graph, Tensor
 from virreq_sdk.backends.diagnosis import check_one_wheel, require_onnxruntime
 from virreq_sdk.backends.gpu import PRECISION, GpuBackend
+from virreq_sdk.backends.graph_files import for_onnxruntime
 from virreq_sdk.bundle import Bundle
 from virreq_sdk.cuda.device import DeviceTensor, Gpu, open_gpu
 from virreq_sdk.errors import DeviceError
@@ -88,4 +89,4 @@ class CudaBackend(GpuBackend):
         self.threads = threads
 
     def load(self, name: str) -> Graph:
-        return CudaGraph(self.bundle.graph_file(name, PRECISION), self.gpu, self.threads)
+        return CudaGraph(for_onnxruntime(self.bundle, name, PRECISION), self.gpu, self.threads)

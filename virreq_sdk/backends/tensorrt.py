@@ -17,6 +17,7 @@ from filelock import FileLock
 from virreq_sdk.arrays import Array
 from virreq_sdk.backends.engines import Engine, build_plan, open_tensorrt
 from virreq_sdk.backends.gpu import PRECISION, GpuBackend
+from virreq_sdk.backends.graph_files import self_contained
 from virreq_sdk.bundle import Bundle, ShapeRange
 from virreq_sdk.cuda.compiler import read_sealed, write_sealed
 from virreq_sdk.errors import DeviceError
@@ -72,7 +73,7 @@ class TensorRtBackend(GpuBackend):
         return engine
 
     def _built(self, name: str, precision: str) -> tuple[bytes, Engine]:
-        model = self.bundle.graph_file(name, precision)
+        model = self_contained(self.bundle, name, precision)
         with self.gpu.work():
             plan = build_plan(self._trt, model, self.bundle.graph(name).inputs, self._folder / "timings.cache")
         return plan, Engine(self._trt, self.gpu, name, plan)

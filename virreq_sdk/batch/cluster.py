@@ -60,7 +60,8 @@ def run_on_ray(
 ) -> Iterator[Outcome]:
     require("ray", "pyarrow", extra="ray")
     address = address or os.environ.get("RAY_ADDRESS")
-    if address is None:
+    if address in (None, "", "local"):  # Ray's word for a new cluster, which is then kept to this machine too
+        address = None
         bundle = bundle_folder(bundle)  # built or downloaded once, with progress
     with _connected(address) as ray:
         workers, threads, gpus = _plan(ray.cluster_resources(), device, threads, workers)

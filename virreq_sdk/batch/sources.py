@@ -4,6 +4,7 @@ import glob
 import itertools
 import math
 import os
+import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -103,12 +104,17 @@ def frames(video: Path, every: int, first: int = 0) -> Iterator[tuple[int, Array
 
 @contextmanager
 def _opened(video: Path) -> Iterator[cv2.VideoCapture]:
-    # Absolute, since FFmpeg would take some names for addresses; as bytes, since other text than UTF-8 crashes OpenCV.
-    name: Any = os.fsencode(existing_file(video).absolute())
-    capture = cv2.VideoCapture(name, cv2.CAP_FFMPEG)
+    name: Any = str(existing_file(video).absolute())  # FFmpeg would take some relative names for addresses
+    if re.search("[\udc80-\udcff]", name):  # not UTF-8: as text it crashes OpenCV, though 4.11 takes no bytes
+        name = os.fsencode(name)
+    try:
+        capture = cv2.VideoCapture(name, cv2.CAP_FFMPEG)
+    except cv2.error:
+        raise InputError(f"{video} has a name that OpenCV cannot open: rename it") from None
     try:
         if not capture.isOpened():
             raise InputError(f"{video} is not a video that OpenCV reads: convert it to H.264 in MP4")
+        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # OpenCV 4.11 leaves a phone's video on its side otherwise
         yield capture
     finally:
         capture.release()

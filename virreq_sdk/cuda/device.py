@@ -172,10 +172,12 @@ class Work:
         if isinstance(source, DeviceTensor):
             tensor = source if source.gpu is self.gpu else self.upload(np.asarray(source))[0]
         elif interface := getattr(source, "__cuda_array_interface__", None):
-            if interface.get("strides"):
-                raise DeviceError("a tensor on the GPU must be C-contiguous: call its contiguous() first")
-            self.gpu.context.synchronize()  # its maker's stream is unknown
             shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+            # PyCUDA's arrays state their strides even if they are the usual ones.
+            for axis, stride in enumerate(interface.get("strides") or ()):
+                if shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]) * dtype.itemsize:
+                    raise DeviceError("a tensor on the GPU must be C-contiguous: call its contiguous() first")
+            self.gpu.context.synchronize()  # its maker's stream is unknown
             tensor = DeviceTensor(self.gpu, interface["data"][0], shape, dtype, source)
         else:
             tensor = self.upload(np.asarray(source))[0]
