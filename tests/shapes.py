@@ -1,5 +1,6 @@
 """Drawn masks and images, and the checks that many tests make on trees."""
 
+import copy
 import io
 
 import numpy as np
@@ -16,6 +17,28 @@ def bitmaps(shape=None):
 
 def bitmap_pairs():
     return array_shapes(min_dims=2, max_dims=2, max_side=21).flatmap(lambda s: st.tuples(bitmaps(s), bitmaps(s)))
+
+
+ODD_VALUES = [None, -1, 0, 10**30, 0.5, float("inf"), "", "scene", "../a", "a\0", [], {}, [[]], True]
+
+
+def _places(data):
+    for key, value in data.items() if isinstance(data, dict) else enumerate(data):
+        yield data, key
+        if isinstance(value, (dict, list)):
+            yield from _places(value)
+
+
+@st.composite
+def with_one_change(draw, data):
+    """A copy of JSON data in which one value, at any depth, is missing or an odd one."""
+    data = copy.deepcopy(data)
+    places = list(_places(data))
+    holder, key = places[draw(st.integers(0, len(places) - 1))]
+    holder[key] = draw(st.sampled_from([..., *ODD_VALUES]))
+    if holder[key] is ...:
+        del holder[key]
+    return data
 
 
 def disc(shape, x, y, radius):

@@ -1,20 +1,20 @@
 """Images as people save them give the pixels that a viewer shows, or an error that names the cause."""
 
 import io
-import struct
 import subprocess
 import sys
-import zlib
 
 import cv2
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, features
+from PIL import Image, PngImagePlugin, features
 
+from benchmarks.refusals import png_header
 from tests.shapes import encoded, noise
-from virreq_sdk import InputError
+from virreq_sdk import InputError, images
 from virreq_sdk.geometry import Box
 from virreq_sdk.images import Photo
 
@@ -39,13 +39,22 @@ def pixels(source, **options):
     return opened
 
 
-def png_header(width, height):
-    def chunk(body):
-        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+def tiff(array, **options):
+    buffer = io.BytesIO()
+    tifffile.imwrite(buffer, array, **options)
+    return buffer.getvalue()
 
-    return (
-        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR" + struct.pack(">IIBBBBB", width, height, 1, 0, 0, 0, 0)) + chunk(b"IDAT")
-    )
+
+def blocks(array, side):
+    """Enlarged, so that lossy formats keep the colours."""
+    return array.repeat(side, axis=0).repeat(side, axis=1)
+
+
+def turned(orientation, format, side):
+    exif = Image.Exif()
+    exif[274] = orientation
+    image = Image.fromarray(blocks(AS_STORED[orientation], side))
+    return encoded(image, format, exif=exif.tobytes(), quality=95)
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP"])
@@ -57,6 +66,76 @@ def test_every_orientation_comes_out_upright(orientation, format):
     image = Image.open(io.BytesIO(data))
     for source in (data, image, image):  # twice, since opening must not change the caller's image
         assert np.array_equal(pixels(source), RGB)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "AVIF", "HEIF"])
+@pytest.mark.parametrize("orientation", AS_STORED)
+def test_every_orientation_of_a_phones_formats(orientation, format):
+    if f".{format.lower()}" not in Image.registered_extensions():
+        pytest.skip(f"this Pillow has no {format}")
+    assert np.abs(pixels(turned(orientation, format, 8))[4::8, 4::8] - RGB.astype(int)).mean() < 8
+
+
+def test_a_turned_grey_tiff_file_is_not_scrambled(tmp_path):
+    (tmp_path / "scan.tif").write_bytes(tiff(AS_STORED[6][..., 0], extratags=[(274, "H", 1, 6, True)]))
+    assert np.array_equal(pixels(tmp_path / "scan.tif")[..., 0], GREY)
+
+
+@pytest.fixture
+def small_drafts(monkeypatch):
+    """An image of 640 rows then counts as large, and its draft has a quarter of them."""
+    monkeypatch.setattr(images, "DRAFT_SIDE", 160)
+
+
+@pytest.mark.parametrize("orientation", AS_STORED)
+def test_a_large_jpeg_is_decoded_in_full_only_on_demand(orientation, small_drafts, monkeypatch):
+    data, decoded, decode = turned(orientation, "JPEG", 64), [], images._decode
+    whole = Photo.open(Image.open(io.BytesIO(data)))
+    monkeypatch.setattr(images, "_decode", lambda image: decoded.append(min(image.size)) or decode(image))
+    photo, views = Photo.open(data), [((165, 165), None), ((60, 50), Box(300, 100, 900, 500))]
+    first = [photo.resized(*view) for view in views]
+    assert photo.box == whole.box == (0, 0, 1536, 640) and decoded == [160]
+    for view, seen in zip(views, first, strict=True):
+        assert np.abs(seen - whole.resized(*view).astype(int)).mean() < 3
+
+    detail = (60, 50), Box(300, 100, 400, 200)
+    assert np.array_equal(photo.resized(*detail), whole.resized(*detail))
+    assert photo.pixels_sha256 == whole.pixels_sha256 and decoded == [160, 640]
+    assert all(np.array_equal(photo.resized(*view), seen) for view, seen in zip(views, first, strict=True))
+
+
+def test_a_large_jpeg_is_checked_and_copied_when_it_is_opened(small_drafts, tmp_path):
+    path, data = tmp_path / "photo.jpg", turned(1, "JPEG", 64)
+    path.write_bytes(data)
+    photo = Photo.open(path)
+    path.write_bytes(data[:-2000])
+    assert np.array_equal(photo.pixels, Image.open(io.BytesIO(data)))
+    with pytest.raises(InputError, match=r"photo\.jpg is truncated"):
+        Photo.open(path)
+
+
+def test_an_image_of_many_strips_is_whole():
+    tall = noise(601, 1000)
+    assert np.array_equal(pixels(encoded(Image.fromarray(tall), "BMP")), tall)
+
+
+def test_the_large_metadata_of_a_png_does_not_matter():
+    notes = PngImagePlugin.PngInfo()
+    notes.add_itxt("XML:com.adobe.xmp", "x" * 3_000_000, zip=True)
+    assert np.array_equal(pixels(encoded(Image.fromarray(RGB), "PNG", pnginfo=notes)), RGB)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_tiff_in_which_zero_is_white(dtype):
+    values = GREY.astype(dtype) * dtype(np.iinfo(dtype).max // 255)
+    assert np.array_equal(pixels(tiff(~values, photometric="miniswhite"))[..., 0], GREY)
+
+
+def test_a_16_bit_tiff_in_planes_is_right_or_refused():
+    planes, layout = RGB.transpose(2, 0, 1) * np.uint16(257), {"planarconfig": "separate", "photometric": "rgb"}
+    assert np.array_equal(pixels(tiff(planes, compression="zlib", **layout)), RGB)
+    with pytest.raises(InputError, match="save it interleaved"):
+        Photo.open(tiff(planes, **layout))
 
 
 def test_damaged_exif_is_passed_over():

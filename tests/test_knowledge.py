@@ -8,8 +8,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.refusals import ALIAS_BOMB
 from virreq_sdk import InputError, Knowledge, Label
-from virreq_sdk.knowledge import PRESETS, Concept, parse_labels
+from virreq_sdk.knowledge import PRESETS, Concept, parse_labels, read_labels
 from virreq_sdk.labels import checked_labels
 
 SAMPLE = Path(__file__).with_name("samples") / "street.yaml"
@@ -86,14 +87,20 @@ def test_labels_stay_the_text_that_was_typed(load):
     assert Label("Traffic_Light", ("traffic light", "Signal")).wordings == ["traffic light", "signal"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_label_list_as_people_write_it(tmp_path, encoding):
+    path = tmp_path / "labels.txt"
+    path.write_text("# Streets\nno,\n\n 3 \n  \nT-Shirt, café,\n#1 fan\n", encoding, newline="\r\n")
+    assert [label.name for label in read_labels(path)] == ["no", "3", "T-Shirt", "café", "#1 fan"]
+    for text, fault in [("# Streets\ncar\n\nCar", "line 4: the label 'Car' is repeated"), ("car]", "line 1: ']'")]:
+        path.write_text(text, encoding)
+        with pytest.raises(InputError, match=rf"labels\.txt: {fault}"):
+            read_labels(path)
+
+
 def test_aliases_and_merges_share_parts(load):
     knowledge = load("things:\n  car: &body {wheel: [], door: []}\n  van: *body\n  bus: {<<: *body, step: []}\n")
     assert knowledge == Knowledge("car[wheel, door], van[wheel, door], bus[wheel, door, step]")
-
-
-ALIAS_BOMB = "things:\n  a0: &a0 [x, y]\n" + "".join(
-    f"  a{n + 1}: &a{n + 1} {{{', '.join(f'k{k}: *a{n}' for k in range(9))}}}\n" for n in range(12)
-)
 
 
 @pytest.mark.parametrize(
@@ -120,8 +127,10 @@ ALIAS_BOMB = "things:\n  a0: &a0 [x, y]\n" + "".join(
         ("things: " + "[" * 500, "at most 16 levels"),
         ("stuff: [" + ", ".join(f"a{n}" for n in range(5001)) + "]", "at most 5000 labels"),
         ("#" * 2_000_001, "too large"),
+        (f"things:\n  a: &a {'x' * 9000}\n" + "  b: *a\n" * 300, "line 224: with its aliases written out"),
+        ("things:\n  a0: &a0 [x]\n" + "".join(f"  a{n + 1}: &a{n + 1} {{k: *a{n}}}\n" for n in range(99)), "16 levels"),
     ],
-    ids=range(21),
+    ids=range(23),
 )
 def test_a_mistake_is_reported_with_its_file_and_line(load, content, message):
     with pytest.raises(InputError, match=rf"street\.yaml.*{message}"):

@@ -10,11 +10,10 @@ import cv2
 import numpy as np
 import pytest
 from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image, ImageFont
 from pycocotools import mask as coco
 
-from tests.shapes import bitmaps, disc, noise, rectangle, scene_of, snapshot
+from tests.shapes import bitmaps, disc, noise, rectangle, scene_of, snapshot, with_one_change
 from virreq_sdk import InputError, Scene, memory, rle
 from virreq_sdk.drawing import tag
 from virreq_sdk.formats import tree_file
@@ -181,7 +180,7 @@ def test_a_file_name_that_is_not_unicode_does_not_spoil_the_tree(saved):
         ('"format_version": 1', '"format_version": 2', "newer than this virreq reads"),
         ('"virreq-tree"', '"coco"', "its format is 'coco'"),
         ('"root"', '"trunk"', "root: Field required"),
-        ('"width": 50', '"width": 51', "does not fit"),
+        ('"width": 50', '"width": 51', "50x30, but the image is 51x30"),
         ('"width": 50', '"width": 50000000', "250 megapixels"),
         ('"id": 2', '"id": 1', "same id"),
         ('"score": 0.5', '"score": 5', "score"),
@@ -206,18 +205,9 @@ def test_a_small_file_cannot_ask_for_gigabytes(tmp_path, monkeypatch):
         tree_file.load(tmp_path / "tree.json")
 
 
-def places(data):
-    for key, value in data.items() if isinstance(data, dict) else enumerate(data):
-        yield data, key
-        if isinstance(value, (dict, list)):
-            yield from places(value)
-
-
-@given(st.data(), st.sampled_from([None, -1, 0, 10**30, 0.5, "", "scene", [], {}, [[]], True]))
-def test_a_tree_with_any_value_changed_works_or_is_refused(tmp_path_factory, draw, value):
-    data, path = json.loads(SAMPLE.read_text()), tmp_path_factory.getbasetemp() / "changed.json"
-    holder, key = draw.draw(st.sampled_from(list(places(data))))
-    holder[key] = value
+@given(with_one_change(json.loads(SAMPLE.read_text())))
+def test_a_tree_with_any_value_changed_works_or_is_refused(tmp_path_factory, data):
+    path = tmp_path_factory.getbasetemp() / "changed.json"
     path.write_text(json.dumps(data))
     try:
         scene = tree_file.restore(path)

@@ -8,7 +8,7 @@ from pycocotools.coco import COCO
 
 from tests.labelled import SIZE, STREET, box, by_name, outline, random_tree, save_photo, save_trees, stuff, thing, tree
 from tests.shapes import bitmaps, disc
-from virreq_sdk import InputError, Knowledge
+from virreq_sdk import InputError, Knowledge, rle
 from virreq_sdk.cli import run
 from virreq_sdk.formats import polygons, tree_file
 from virreq_sdk.formats.annotations import settled_labels
@@ -19,6 +19,10 @@ from virreq_sdk.tree import Request
 
 COCO_FILE = "annotations/instances_default.json"
 STANDARD = {"id", "name", "file_name", "width", "height", "image_id", "category_id", "segmentation", "iscrowd"}
+
+
+def filled(outlines, size):
+    return rle.decode(polygons.run_lengths(outlines, size), size)
 
 
 def awkward():
@@ -164,7 +168,7 @@ def test_yolo_has_one_polygon_for_each_mask(tmp_path, capsys):
     assert "cannot hold parents, crowds" in printed and "1 crowds" in printed
     ((number, *values),) = (line.split() for line in (out / "labels/0.txt").read_text().splitlines())
     assert yaml.safe_load((out / "data.yaml").read_text())["names"][int(number)] == "door"
-    assert polygons.fill([np.array(values, float).reshape(-1, 2) * SIZE], SIZE) == Mask.of(pieces)
+    assert filled([np.array(values, float).reshape(-1, 2) * SIZE], SIZE) == Mask.of(pieces)
     assert (out / "images/0.jpg").read_bytes() == (tmp_path / "trees/0.jpg").read_bytes()
 
 
@@ -172,13 +176,13 @@ def test_yolo_has_one_polygon_for_each_mask(tmp_path, capsys):
 def test_polygons_are_exact(pixels):
     mask, size = Mask.of(pixels), pixels.shape[::-1]
     outlines = polygons.trace(mask)
-    assert polygons.fill(outlines, size) == mask and polygons.fill([polygons.join(outlines)], size) == mask
+    assert filled(outlines, size) == mask and filled([polygons.join(outlines)], size) == mask
 
 
 def test_simplified_polygons_are_short_and_close():
     mask = Mask.of(disc((100, 100), 50, 50, 40))
     (exact,), (simple,) = polygons.trace(mask), polygons.trace(mask, tolerance=1.5)
-    assert len(simple) < len(exact) / 4 and polygons.fill([simple], (100, 100)).overlap(mask) > 0.96 * mask.area
+    assert len(simple) < len(exact) / 4 and filled([simple], (100, 100)).overlap(mask) > 0.96 * mask.area
 
 
 @pytest.mark.parametrize("format", sorted(set(WRITERS) - {"yolo"}))

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ import platformdirs
 from virreq_sdk.errors import InputError, MissingFileError
 
 PathLike = str | os.PathLike[str]
+MAX_TEXT_BYTES = 2_000_000  # of a file that people write: labels, a knowledge base, settings
 
 
 def cache_folder() -> Path:
@@ -29,7 +31,7 @@ def existing_file(path: PathLike) -> Path:
     return Path(path)
 
 
-def read_text(path: PathLike, max_bytes: int) -> str:
+def read_text(path: PathLike, max_bytes: int = MAX_TEXT_BYTES) -> str:
     """A user's text file: UTF-8, or UTF-16 as Windows saves it, with any line ends and byte-order mark."""
     if existing_file(path).stat().st_size > max_bytes:
         raise InputError(f"{path} is too large: such a file has at most {max_bytes:,} bytes")
@@ -39,6 +41,11 @@ def read_text(path: PathLike, max_bytes: int) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}: line {line} is not UTF-8 text: save the file as UTF-8") from None
+
+
+def read_list(path: PathLike) -> str:
+    """A text file with an entry on each line. Comments, which are lines such as `# Vehicles`, are left blank."""
+    return re.sub(r"(?m)^[ \t]*#+([ \t].*)?$", "", read_text(path))
 
 
 def same_file(first: Path, second: Path) -> bool:
@@ -87,7 +94,8 @@ def new_folder(path: PathLike) -> Iterator[Path]:
     draft.mkdir()
     try:
         yield draft
-        if path.exists():
+        if path.exists():  # the user's empty folder: a private one stays private
+            shutil.copymode(path, draft)
             path.rmdir()
         draft.rename(path)
     finally:

@@ -13,11 +13,10 @@ from typing import Any
 import yaml
 
 from virreq_sdk.errors import InputError, MissingFileError
-from virreq_sdk.files import PathLike, read_text, write_file
+from virreq_sdk.files import PathLike, read_list, read_text, write_file
 from virreq_sdk.knowledge_text import (
     MAX_DEPTH,
     MAX_ENTRIES,
-    MAX_FILE_BYTES,
     TOO_BIG,
     expanded,
     label_text,
@@ -70,7 +69,7 @@ class Knowledge:
         """From a preset's name ("cpp", "ade20k") or a YAML or JSON file with `things` and `stuff`."""
         path = PRESETS.get(source, Path(source)) if isinstance(source, str) else Path(source)
         try:
-            text = read_text(path, MAX_FILE_BYTES)
+            text = read_text(path)
         except MissingFileError:
             raise MissingFileError(f"{path} is neither a file nor a preset ({', '.join(PRESETS)})") from None
         try:
@@ -130,6 +129,15 @@ def parse_labels(text: str) -> list[Label]:
     """The labels of one request, from inline text without parts: "road, sofa|couch"."""
     concepts = _Reader().concepts(text, {}, uncounted="one request takes plain labels; `parse` takes parts")
     return checked_labels(concept.label for concept in concepts)
+
+
+def read_labels(path: PathLike) -> list[Label]:
+    """The same from a text file."""
+    text = read_list(path)
+    try:
+        return parse_labels(text + "\n")  # with a line break, even a mistake in the only line is numbered
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 class _Reader:

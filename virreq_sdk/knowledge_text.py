@@ -1,6 +1,5 @@
 """The two ways to write a knowledge base as text, inline and YAML or JSON, read into plain lists and mappings."""
 
-import json
 import re
 from itertools import pairwise
 from typing import Any
@@ -8,17 +7,15 @@ from typing import Any
 import yaml
 
 from virreq_sdk.errors import InputError
-from virreq_sdk.labels import Label
+from virreq_sdk.labels import MAX_SYNONYMS, Label
+from virreq_sdk.yaml_text import compose, tidied
 
 MAX_DEPTH = 16
 MAX_ENTRIES = 50_000
-MAX_FILE_BYTES = 2_000_000
 TOO_BIG = f"a knowledge base has at most {MAX_DEPTH} levels and {MAX_ENTRIES} labels"
 
 ESCAPE = r"\\[\[\],|*\\]"  # a backslash makes a mark part of the name
 TOKEN = re.compile(rf"[\[\],\n]|(?=\S)(?:{ESCAPE}|[^\[\],\n])+")
-SURROGATE_PAIR = re.compile(r"\\\\|(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})", re.IGNORECASE)
-PASTED_SPACE = re.compile("^[ \xa0]+|(?<=[:-])\xa0", re.MULTILINE)  # web pages indent with no-break spaces
 
 
 class Located(str):
@@ -40,6 +37,8 @@ def place_of(text: object) -> str:
 def parse_label(text: str) -> tuple[Label, bool]:
     """Read "sofa|couch*": the label, and whether it is marked as countable."""
     marks = _marks(text)
+    if marks.count("|") > MAX_SYNONYMS:
+        raise InputError(f"the label {text[:30]!r}... has more than {MAX_SYNONYMS} synonyms")
     cuts = [-1, *(bar.start() for bar in re.finditer(r"\|", marks)), len(text)]
     words, marked = [], False
     for before, end in pairwise(cuts):
@@ -104,51 +103,18 @@ def parse_inline(text: str) -> list[Any]:
 
 def parse_sections(text: str) -> dict[Any, Any]:
     """The top-level mapping of YAML or JSON. Every scalar stays text, so `no` and `3` are labels like any other."""
-    # JSON is YAML, but for escaping a character beyond U+FFFF as two halves, and for tabs outside its braces.
-    text = SURROGATE_PAIR.sub(lambda match: json.loads(f'"{match[1]}"') if match[1] else match[0], text)
-    text = PASTED_SPACE.sub(lambda match: " " * len(match[0]), text)
-    lines = [line.rstrip(" \t") for line in re.split("\r\n|[\n\r\x85\u2028\u2029]", text)]
-    text = "\n".join(lines)
-    try:
-        _check_extent(text)
-        root = yaml.compose(text, yaml.CSafeLoader)
-        if not isinstance(root, yaml.MappingNode):
-            raise InputError("expected a mapping with the keys 'things' and 'stuff'")
-        pairs = [pair for entry in _plain(root, lines) for pair in entry.items()]
-    except yaml.MarkedYAMLError as error:
-        marks = filter(None, [error.context_mark, error.problem_mark])
-        numbers = dict.fromkeys(str(min(mark.line + 1, text.rstrip().count("\n") + 1)) for mark in marks)
-        raise InputError(f"line {' to '.join(numbers)}: {error.problem}: check commas, colons and indents") from None
-    except yaml.YAMLError:
-        raise InputError("it holds control characters: save it as plain text") from None
-    except RecursionError:
-        raise InputError(TOO_BIG) from None
+    text = tidied(text)
+    # A label takes up to three nodes, and a level up to two collections.
+    root = compose(text, 3 * MAX_ENTRIES, 2 * MAX_DEPTH + 2, TOO_BIG)
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError("expected a mapping with the keys 'things' and 'stuff'")
+    pairs = [pair for entry in _plain(root, text.split("\n")) for pair in entry.items()]
     sections: dict[Any, Any] = {}
     for key, value in pairs:
         if key in sections:
             raise InputError(f"{key.place}the key {key!r} is repeated")
         sections[key] = value
     return sections
-
-
-def _check_extent(text: str) -> None:
-    """Measure the file with its aliases written out, before anything is built: they can multiply without bound."""
-    count = 0
-    opened: list[tuple[str | None, int]] = []
-    extents: dict[str | None, int] = {}
-    for event in yaml.parse(text, yaml.CSafeLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, count))
-            extents[event.anchor] = 3 * MAX_ENTRIES  # an alias inside its own anchor never ends
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = opened.pop()
-            extents[anchor] = count - start
-            continue
-        count += extents.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        # A label takes up to three events, and a level up to two collections.
-        if count > 3 * MAX_ENTRIES or len(opened) > 2 * MAX_DEPTH + 2:
-            assert event.start_mark
-            raise InputError(f"line {event.start_mark.line + 1}: {TOO_BIG}")
 
 
 def _plain(node: yaml.Node, lines: list[str]) -> Any:

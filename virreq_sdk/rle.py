@@ -5,6 +5,7 @@ mask's box, and runs are checked first.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TypedDict
 
 import cv2
@@ -15,6 +16,9 @@ from virreq_sdk.arrays import Array, Ints
 from virreq_sdk.errors import InputError
 from virreq_sdk.geometry import NO_BOX, Box, Size, checked_size
 from virreq_sdk.masks import EMPTY, Mask
+
+MAX_LENGTH = 10_000_000  # of one mask's text or list; reading takes about 70 times that in bytes
+MAX_BOX_PIXELS = 8_000_000_000  # of one image's masks together: a gigabyte, which a few bytes of runs could ask for
 
 Counts = str | bytes | Sequence[int]
 
@@ -35,6 +39,7 @@ def encode(mask: Mask, size: Size) -> Rle:
     flips = flips[(repeats == 1) & (flips < width * height)]  # a run that goes on in the next column flips twice
     runs = np.diff(flips, prepend=0, append=width * height)
     text = coco.frPyObjects({"size": [height, width], "counts": runs}, height, width)["counts"]
+    _check_length(text)  # what is written must open again
     return {"size": [height, width], "counts": text.decode()}
 
 
@@ -51,14 +56,27 @@ def decode(counts: Counts, size: Size) -> Mask:
     return Mask(box, int(lengths[1::2].sum()), np.packbits(by_row, axis=1))
 
 
-def bounds(counts: Counts, size: Size) -> Box:
-    """A mask's box, and so what decoding it would cost, without decoding it."""
-    return _box(_spans(counts, size), size[1])
+def check_cost(masks: Sequence[Counts], size: Size) -> None:
+    """Refuse the masks of one image, before any is decoded, if they would take too much memory."""
+    if len(masks) * size[0] * size[1] > MAX_BOX_PIXELS:
+        for pixels in accumulate(_box(_spans(counts, size), size[1]).area for counts in masks):
+            check_box_pixels(pixels)
+
+
+def check_box_pixels(pixels: int) -> None:
+    if pixels > MAX_BOX_PIXELS:
+        raise InputError(f"the boxes of one image's masks hold at most {MAX_BOX_PIXELS:,} pixels together")
+
+
+def _check_length(counts: Counts) -> None:
+    if len(counts) > MAX_LENGTH:
+        raise InputError(f"a run-length mask is at most {MAX_LENGTH:,} long: smooth it, or scale the image down")
 
 
 def _spans(counts: Counts, size: Size) -> Ints:
     """(n, 2): the first and last pixel of each run of the mask, counted down the image's columns."""
     width, height = checked_size(size)
+    _check_length(counts)
     runs = _runs(counts) if isinstance(counts, (str, bytes)) else np.asarray(counts)
     if runs.ndim != 1 or runs.dtype.kind not in "iuf" or (runs % 1).any():
         raise InputError("a run-length mask is damaged")

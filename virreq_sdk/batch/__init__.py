@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from virreq_sdk.batch.job import Job, Outcome, Source
-from virreq_sdk.batch.results import check_writable, is_tree_name
+from virreq_sdk.batch.results import check_no_link, check_writable, is_tree_name
 from virreq_sdk.batch.sources import VIDEO_SUFFIXES, frame_count, image_files, is_video
 from virreq_sdk.batch.summary import SUMMARY, Row, write_summary
 from virreq_sdk.errors import InputError
@@ -63,6 +63,7 @@ class Batch:
         # A folder gets its summary even while it holds one image.
         summarised = not one_file and (self.many or paths != [self.sources[0].path])
         self.summary = self.job.out / SUMMARY if self.job.out and summarised else None
+        check_no_link(self.summary)
 
     def run(self, recognizer: Callable[[], Recognizer], workers: int | None = None) -> Iterator[Outcome]:
         """Parse in this process, in order. The recognizer is asked for only once an image needs it."""

@@ -147,11 +147,9 @@ class Job:
     def _write(self, scene: Scene, files: Files) -> None:
         if not files.tree:
             return
-        text = json.dumps(tree_file.to_dict(scene, files.tree.resolve().parent) | {"parse": self._settings})
-        if len(text) > tree_file.MAX_FILE_BYTES:
-            raise InputError(f"the tree of {files.source} is too large to save: raise --min-area")
+        data = tree_file.to_bytes(scene, files.tree.resolve().parent, parse=self._settings)
         files.check()  # again, since somebody may have saved there while the models ran
         # The old picture goes first, so that a kill never leaves it beside the new tree.
         files.tree.with_suffix(PICTURE_SUFFIX).unlink(missing_ok=True)
-        write_file(files.tree, text.encode())
+        write_file(files.tree, data)
         files.draw(scene)

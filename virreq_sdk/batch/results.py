@@ -42,8 +42,7 @@ class Files:
         for path in filter(None, [self.tree, self.picture]):
             if same_file(path, self.source):
                 raise InputError(f"{path} is the input, which is never overwritten: choose another --out")
-            if path.is_symlink():
-                raise InputError(f"{path} is a link to another file, which is not overwritten: choose another --out")
+            check_no_link(path)
         check_writable(self.tree)
         if not (self.tree and self.tree.exists()):
             return None
@@ -68,6 +67,11 @@ class Files:
 
 def is_tree_name(path: Path) -> bool:
     return path.suffix.lower() == ".json"
+
+
+def check_no_link(path: Path | None) -> None:
+    if path and path.is_symlink():
+        raise InputError(f"{path} is a link to another file, which is not overwritten: choose another --out")
 
 
 def check_writable(out: Path | None) -> None:

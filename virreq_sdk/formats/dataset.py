@@ -1,6 +1,5 @@
 """What every reader is: a lazy sequence of trees, with the knowledge base that they were labelled under."""
 
-import io
 import os
 import warnings
 from abc import ABC, abstractmethod
@@ -12,7 +11,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
-from PIL import ExifTags, Image
 from pydantic import ValidationError
 
 from virreq_sdk.errors import InputError, first_fault
@@ -21,7 +19,7 @@ from virreq_sdk.formats.folder import Folder
 from virreq_sdk.formats.tree_file import ImageRecord
 from virreq_sdk.formats.vocabulary import Vocabulary
 from virreq_sdk.geometry import Size
-from virreq_sdk.images import Photo
+from virreq_sdk.images import Photo, open_image, orientation
 from virreq_sdk.knowledge import Knowledge
 from virreq_sdk.labels import LabelPath
 from virreq_sdk.tree import Scene
@@ -96,9 +94,9 @@ class Dataset(ABC):
         with naming(self.samples[index].image):
             if self.orientation(index) == 1 or not self._as_stored(index, tree.box.size):
                 return Photo.open(source)
-            with _opened(source) as image:
+            with open_image(source) as image:
                 unturned = image.copy()
-            unturned.info = {}
+            unturned.info = {key: value for key, value in image.info.items() if key == "transparency"}
             return Photo.open(unturned)
 
     def image(self, index: int) -> Path | bytes:
@@ -126,9 +124,8 @@ class Dataset(ABC):
 
     def _header(self, index: int) -> tuple[Size, int]:
         source = self.image(index)
-        with naming(self.samples[index].image), _opened(source) as image:
-            # PNG's own getexif decodes the whole image, in case the tags follow the pixels.
-            return image.size, Image.Image.getexif(image).get(ExifTags.Base.Orientation) or 1
+        with naming(self.samples[index].image), open_image(source) as image:
+            return image.size, orientation(image)
 
     def _as_stored(self, index: int, size: Size) -> bool:
         """Whether the masks lie on the stored pixels. Tools differ on EXIF, so the size decides where it can."""
@@ -176,9 +173,5 @@ def naming(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: {first_fault(error)}") from None
     except InputError as error:
         raise InputError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read: {error}") from error
-
-
-def _opened(source: Path | bytes) -> Image.Image:
-    return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)

@@ -1,8 +1,10 @@
 """The files of a dataset: listed once, narrowed to a split, and paired with their images."""
 
+import json
 import mmap
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -38,7 +40,8 @@ class Folder:
 
     def near(self, *names: str) -> Path | None:
         """A file that describes the whole dataset. It may lie one folder up, since a split can be the source."""
-        paths = (folder / name for folder in (self.root, self.root.parent) for name in names)
+        any_case = ["".join(f"[{letter.lower()}{letter.upper()}]" for letter in name) for name in names]
+        paths = (path for folder in (self.root, self.root.parent) for name in any_case for path in folder.glob(name))
         return next((path for path in paths if path.is_file()), None)
 
     def of_split(self, annotations: list[Path], by_name: bool = False) -> list[Path]:
@@ -65,19 +68,23 @@ class Folder:
     def _by_stem(self) -> dict[str, list[Path]]:
         index: dict[str, list[Path]] = {}
         for path in self.images:
-            index.setdefault(path.stem, []).append(path)
+            index.setdefault(_folded(path.stem), []).append(path)
         return index
 
     def named(self, name: str, annotation: Path) -> Path:
         """The image that an annotation names. Only listed files are found, so a name cannot lead out of the folder."""
         stored = PurePosixPath(name.replace("\\", "/"))
-        found = [path for path in self._by_stem.get(stored.stem, []) if path.name == stored.name]
+        alike = [
+            path for path in self._by_stem.get(_folded(stored.stem), []) if path.suffix.lower() == stored.suffix.lower()
+        ]
+        found = [path for path in alike if path.name == stored.name] or alike
         return self._nearest(found, annotation, stored) or self.image_root / (stored.name or "unnamed")
 
     def paired(self, annotation: Path, stem: str | None = None) -> Path:
         """The image with an annotation's stem."""
         stem = stem or annotation.stem
-        found = [path for path in self._by_stem.get(stem, []) if path != annotation]
+        alike = [path for path in self._by_stem.get(_folded(stem), []) if path != annotation]
+        found = [path for path in alike if path.stem == stem] or alike
         return self._nearest(found, annotation, PurePosixPath(stem)) or self.image_root / f"{stem}.jpg"
 
     def is_label_image(self, path: Path) -> bool:
@@ -113,11 +120,18 @@ def _walk(root: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(names) if name[0] != ".")
 
 
+def _folded(name: str) -> str:
+    """Windows and macOS take names alike that differ in case, or in how an accent is stored. Annotations rely on it."""
+    return unicodedata.normalize("NFC", name).lower()
+
+
 def _holds(path: Path, words: Iterable[str]) -> bool:
     if not path.stat().st_size:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return all(data.find(f'"{word}"'.encode()) >= 0 for word in words)
+        # Without its last byte, little-endian text is found in a big-endian file too.
+        encoding = "utf-16-le" if json.detect_encoding(data[:4]).startswith("utf-16") else "utf-8"
+        return all(data.find(f'"{word}"'.encode(encoding).rstrip(b"\0")) >= 0 for word in words)
 
 
 def _split_of(place: str) -> str | None:

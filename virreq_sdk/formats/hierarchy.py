@@ -80,11 +80,12 @@ def _meanings(names: Sequence[str], known: Sequence[LabelPath]) -> dict[str, lis
             by_end.setdefault(spoken(path[-1]), []).append(path)
 
     meanings: dict[str, list[LabelPath]] = {}
-    for name in sorted(names, key=len):
+    spellings: dict[LabelPath, LabelPath] = {}  # `Car` and `car` are one class, under the name that comes first
+    for name in sorted(names, key=lambda name: name.count("/")):
         exact = [whole[spoken(name)]] if spoken(name) in whole else []
         found = exact if exact and by_path else exact + by_end.get(spoken(name), [])
         # A slash makes a path only after another class's name: `Monitor/TV` is one label.
         cuts = [at for at, letter in enumerate(name) if letter == "/" and name[:at] in meanings and name[at + 1 :]]
         own = (*meanings[name[: cuts[-1]]][0], checked_name(name[cuts[-1] + 1 :])) if cuts else (checked_name(name),)
-        meanings[name] = found or [own]
+        meanings[name] = found or [spellings.setdefault(tuple(map(spoken, own)), own)]
     return {name: meanings[name] for name in names}

@@ -3,18 +3,19 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
+from virreq_sdk import rle
 from virreq_sdk.arrays import Array, Ints
 from virreq_sdk.errors import InputError
 from virreq_sdk.formats.dataset import naming
 from virreq_sdk.geometry import Size
+from virreq_sdk.images import open_image
 from virreq_sdk.masks import Mask
 
 
 def read_ids(path: Path, size: Size | None = None, packed: bool = False) -> Ints:
     """(height, width) ids: grey values or palette indices, or with `packed`, R + 256 G + 65536 B."""
-    with naming(path), Image.open(path) as image:
+    with naming(path), open_image(path) as image:
         if size and image.size != size:
             raise InputError(f"it is {image.width}x{image.height}, but its image is {size[0]}x{size[1]}")
         pixels: Array = np.asarray(image.convert("RGBX") if packed else image)
@@ -36,11 +37,12 @@ def masks_of(ids: Ints) -> dict[int, Mask]:
     rights[rights == 0] = ids.shape[1]
     order = np.argsort(ids[rows, lefts])
     values, firsts = np.unique(ids[rows, lefts][order], return_index=True)
-    x0, y0 = (np.minimum.reduceat(edge[order], firsts).tolist() for edge in (lefts, rows))
-    x1, y1 = (np.maximum.reduceat(edge[order], firsts).tolist() for edge in (rights, rows + 1))
+    x0, y0 = (np.minimum.reduceat(edge[order], firsts) for edge in (lefts, rows))
+    x1, y1 = (np.maximum.reduceat(edge[order], firsts) for edge in (rights, rows + 1))
+    rle.check_box_pixels(int((x1 - x0) @ (y1 - y0)))
     return {
         value: Mask.of(ids[top:bottom, left:right] == value, left, top)
-        for value, left, top, right, bottom in zip(values.tolist(), x0, y0, x1, y1, strict=True)
+        for value, left, top, right, bottom in zip(*(each.tolist() for each in (values, x0, y0, x1, y1)), strict=True)
     }
 
 

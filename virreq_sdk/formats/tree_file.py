@@ -21,7 +21,6 @@ from virreq_sdk.tree import Kind, Node, Origin, Prompt, Removed, Request, Scene
 FORMAT = "virreq-tree"
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 100_000_000
-MAX_BOX_PIXELS = 8_000_000_000  # of all masks together: a gigabyte, which a few bytes of runs could ask for
 
 
 class ImageRecord(BaseModel):
@@ -101,21 +100,23 @@ def to_dict(scene: Scene, folder: Path | None = None) -> dict[str, Any]:
         }
 
 
+def to_bytes(scene: Scene, folder: Path | None = None, **extra: object) -> bytes:
+    """The file's content, with further keys. A tree that would not open again is refused."""
+    nodes = list(scene.walk())
+    masks = [node.shape for node in nodes[1:]] + [removed.shape for node in nodes for removed in node.removed]
+    rle.check_box_pixels(sum(mask.box.area for mask in masks))
+    if len(data := json.dumps(to_dict(scene, folder) | extra).encode()) > MAX_FILE_BYTES:
+        raise InputError(f"a saved tree has at most {MAX_FILE_BYTES:,} bytes: remove some nodes, or raise min_area")
+    return data
+
+
 def save(scene: Scene, path: PathLike) -> None:
     path = Path(path)
     folder = path.resolve().parent
-    data = to_dict(scene, folder)
-    image = (scene.photo and scene.photo.path) or inside(folder, data["image"]["name"] or "")
+    image = (scene.photo and scene.photo.path) or inside(folder, _image_record(scene, folder).name or "")
     if image and image.is_file() and same_file(image, path):
         raise InputError(f"{path} is the scene's own image: save the tree under another name")
-    text = json.dumps(data)
-    # What is written must open again.
-    nodes = list(scene.walk())
-    masks = [node.shape for node in nodes[1:]] + [removed.shape for node in nodes for removed in node.removed]
-    _check_boxes(sum(mask.box.area for mask in masks))
-    if len(text) > MAX_FILE_BYTES:
-        raise InputError(f"a saved tree has at most {MAX_FILE_BYTES:,} bytes: remove some nodes")
-    write_file(path, text.encode())
+    write_file(path, to_bytes(scene, folder))
 
 
 def load(path: PathLike) -> Scene:
@@ -172,11 +173,6 @@ def _checksum(root: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(root, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _check_boxes(pixels: int) -> None:
-    if pixels > MAX_BOX_PIXELS:
-        raise InputError(f"the boxes of a saved tree's masks hold at most {MAX_BOX_PIXELS:,} pixels together")
-
-
 def _checked_prompt(prompt: Prompt, image: Box) -> Prompt:
     box = checked_box(prompt.box, image) if prompt.box else None
     return Prompt(checked_points(prompt.include, image), checked_points(prompt.exclude, image), box)
@@ -205,10 +201,7 @@ def _scene(tree: _Tree) -> Scene:
     scene = Scene(size)
     if tree.root.kind != "scene":
         raise InputError("its root is not a scene")
-    pixels = 0
-    for mask in tree.root.masks():
-        pixels += rle.bounds(mask.counts, size).area
-        _check_boxes(pixels)
+    rle.check_cost([mask.counts for mask in tree.root.masks()], size)
     scene.image_record, scene.bundle, scene.untrained = tree.image, tree.bundle, tree.untrained
 
     def fill(node: Node, stored: _Node) -> None:

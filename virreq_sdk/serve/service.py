@@ -1,21 +1,19 @@
 """The server's state: its scenes, the recognizer that answers them, and the memory that they may take."""
 
-import io
 import shutil
 import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from fastapi import HTTPException
-from PIL import Image
 
 from virreq_sdk.errors import InputError
 from virreq_sdk.formats import tree_file
-from virreq_sdk.images import Photo
+from virreq_sdk.images import Photo, open_image
 from virreq_sdk.knowledge import Knowledge
 from virreq_sdk.parsing import MIN_AREA, MIN_SCORE
 from virreq_sdk.recognizer import Recognizer
@@ -87,9 +85,7 @@ class Service:
         strict: bool = False,
     ) -> Scene:
         """Decode an upload, and parse it if there is a knowledge base. A worker's place is held around this."""
-        pixels = 0
-        with suppress(Exception):  # what is wrong with a file is told when it is decoded
-            image = Image.open(io.BytesIO(upload))
+        with open_image(upload) as image:
             pixels = image.width * image.height
         if pixels > self.settings.max_megapixels * 1e6:
             raise HTTPException(413, f"this server takes at most {self.settings.max_megapixels} megapixels")

@@ -7,7 +7,6 @@ import secrets
 import shutil
 import threading
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -22,7 +21,7 @@ from virreq_sdk.formats import tree_file
 from virreq_sdk.formats.readers import open_dataset
 from virreq_sdk.formats.writers import write_dataset
 from virreq_sdk.geometry import Point
-from virreq_sdk.images import SUFFIXES, Photo
+from virreq_sdk.images import SUFFIXES, Photo, open_image
 from virreq_sdk.labels import LabelPath
 from virreq_sdk.masks import Mask, deepest_point
 from virreq_sdk.models.base import Family
@@ -180,9 +179,8 @@ def _plain_name(name: str, upload: bytes) -> str:
     name = re.sub(r'[\x00-\x1f\x7f<>:"|?*]', "_", PureWindowsPath(name).name).lstrip(". ") or "image"
     stem, suffix = Path(name).stem, Path(name).suffix
     if suffix.lower() not in SUFFIXES:
-        stem, suffix = name, ".png"
-        with suppress(Exception):
-            suffix = f".{Image.open(io.BytesIO(upload)).format}".lower().replace(".jpeg2000", ".jp2")
+        with open_image(upload) as image:
+            stem, suffix = name, f".{image.format}".lower().replace(".jpeg2000", ".jp2")
     return stem.encode(errors="replace")[:200].decode(errors="ignore") + suffix
 
 

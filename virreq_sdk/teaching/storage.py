@@ -1,6 +1,8 @@
 """What was taught, in a bundle's folder."""
 
 import hashlib
+import zipfile
+import zlib
 
 from virreq_sdk.bundle import Bundle
 from virreq_sdk.errors import BundleError
@@ -23,7 +25,7 @@ def read_lessons(bundle: Bundle) -> Lessons:
         return Lessons()
     try:
         return Lessons.read(bundle.file(bundle.manifest.lessons), _model(bundle))
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise BundleError(f"the lessons of the bundle {bundle.folder} cannot be used: {error}") from None
 
 

@@ -9,9 +9,7 @@ from virreq_sdk.cli import complain, options
 from virreq_sdk.cli.results import Result
 from virreq_sdk.cli.sources import chosen_nodes, open_scene
 from virreq_sdk.errors import InputError
-from virreq_sdk.files import read_text
-from virreq_sdk.knowledge import parse_labels
-from virreq_sdk.knowledge_text import MAX_FILE_BYTES
+from virreq_sdk.knowledge import parse_labels, read_labels
 from virreq_sdk.labels import checked_labels
 from virreq_sdk.recognizer import Recognizer
 
@@ -32,10 +30,10 @@ def decompose(
     effort: options.EffortOption = "balanced",
 ) -> None:
     """Split an image, or nodes of a saved tree, into named regions."""
-    texts = [*(labels or []), *([read_text(label_file, MAX_FILE_BYTES)] if label_file else [])]
-    if not texts:
+    if not (labels or label_file):
         raise InputError('name the labels, such as "car, road", or give --label-file')
-    asked = checked_labels(label for text in texts for label in parse_labels(text))
+    typed = [label for text in labels or [] for label in parse_labels(text)]
+    asked = checked_labels(typed + (read_labels(label_file) if label_file else []))
     scene = open_scene(source, image)
     nodes = chosen_nodes(scene, node)
     result = Result.at(source, out, picture)

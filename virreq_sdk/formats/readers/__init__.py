@@ -15,10 +15,10 @@ from virreq_sdk.formats.readers.pascal_part import PascalPart
 from virreq_sdk.formats.readers.trees import Trees
 from virreq_sdk.knowledge import Knowledge
 
-# A folder is of the first format that finds its files there.
+# A folder is of the first format that finds its files there. Other datasets bring a .mat file too, such as an index.
 _ORDER: list[type[Dataset]] = [
-    CityscapesParts, PascalPart, Trees, Ade20k, LabelMe, CocoPanoptic, Coco,
-    Pairs, CocoStuff, LabelImages, SceneParse150,
+    CityscapesParts, Trees, Ade20k, LabelMe, CocoPanoptic, Coco,
+    Pairs, CocoStuff, LabelImages, SceneParse150, PascalPart,
 ]  # fmt: skip
 READERS = {reader.format: reader for reader in _ORDER}
 

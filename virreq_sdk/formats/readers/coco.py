@@ -1,6 +1,8 @@
 """COCO instances and COCO panoptic."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -85,12 +87,12 @@ class Coco(Dataset):
             data = _File.model_validate(json.loads(files[0].read_bytes()))
             self.names = {category.id: category.name for category in data.categories}
             self.hierarchy = Hierarchy({category.name: category.isthing for category in data.categories}, hint)
-            grouped: dict[Id, list[Any]] = {image.id: [] for image in data.images}
+            grouped: dict[Id | float, list[Any]] = {image.id: [] for image in data.images}
             if len(grouped) < len(data.images):
                 raise InputError("two images have the same id")
             for entry in data.annotations:
                 owner = entry.get("image_id") if isinstance(entry, dict) else None
-                if not isinstance(owner, Id) or owner not in grouped:
+                if not isinstance(owner, Id | float) or owner not in grouped:
                     raise InputError(f"an annotation is of the image {owner!r}, which is not under 'images'")
                 grouped[owner].append(entry)
         self.images = data.images
@@ -104,12 +106,14 @@ class Coco(Dataset):
     def _read(self, index: int) -> Scene:
         image = self.images[index]
         size = checked_size((image.width, image.height))
-        flats = []
-        for segment in _SEGMENTS.validate_json(self.entries[index]):
-            try:
-                flats.append(self._flat(segment, _decoded(segment, size)))
-            except InputError as error:
-                raise InputError(f"annotation {segment.id} of {image.file_name}: {error}") from None
+        segments, masks, flats = _SEGMENTS.validate_json(self.entries[index]), [], []
+        for segment in segments:
+            with _naming(segment, image):
+                masks.append(_run_lengths(segment, size))
+        rle.check_cost(masks, size)
+        for segment, counts in zip(segments, masks, strict=True):
+            with _naming(segment, image):
+                flats.append(self._flat(segment, rle.decode(counts, size)))
         return self._scene(size, self.hierarchy.nest(flats), image.exhaustive)
 
     def _flat(self, segment: _Segment, mask: Mask) -> Flat:
@@ -121,15 +125,23 @@ class Coco(Dataset):
         return Flat(name, mask, segment.crowd, segment.score, segment.exhaustive, segment.id, segment.parent_id)
 
 
-def _decoded(segment: _Segment, size: Size) -> Mask:
+@contextmanager
+def _naming(segment: _Segment, image: _Image) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"annotation {segment.id} of {image.file_name}: {error}") from None
+
+
+def _run_lengths(segment: _Segment, size: Size) -> rle.Counts:
     stored = segment.segmentation
     if not stored:
         raise InputError("it has no segmentation: a box alone is not a mask")
     if isinstance(stored, list):
-        return polygons.fill(stored, size)
+        return polygons.run_lengths(stored, size)
     if stored.size[::-1] != size:
         raise InputError(f"its mask is {stored.size[1]}x{stored.size[0]}, but the image is {size[0]}x{size[1]}")
-    return rle.decode(stored.counts, size)
+    return stored.counts
 
 
 class CocoPanoptic(Coco):

@@ -1,14 +1,16 @@
 """Images with one label image each, whose pixels are class ids."""
 
+import codecs
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from virreq_sdk.errors import InputError
-from virreq_sdk.files import read_text
+from virreq_sdk.files import read_list
 from virreq_sdk.formats.annotations import BACKGROUND, Annotation
 from virreq_sdk.formats.dataset import Dataset, naming, samples_of
 from virreq_sdk.formats.folder import LABEL_SUFFIXES, Folder
@@ -18,7 +20,6 @@ from virreq_sdk.formats.readers.ade20k_classes import SCENE_CLASSES
 from virreq_sdk.formats.vocabulary import knowledge_of
 from virreq_sdk.geometry import Box, Size
 from virreq_sdk.knowledge import Knowledge
-from virreq_sdk.knowledge_text import MAX_FILE_BYTES
 from virreq_sdk.labels import checked_name, spoken
 from virreq_sdk.masks import EMPTY, Mask
 from virreq_sdk.tree import Scene
@@ -37,31 +38,26 @@ class LabelImages(Dataset):
         return _label_images(folder) if folder.near(*CLASS_LISTS) else []
 
     def __init__(self, folder: Folder, files: list[Path], hint: Knowledge | None) -> None:
-        self.names = {255: UNLABELLED[0], 65535: UNLABELLED[0]} | self._class_names(folder)
+        listed = self._class_names(folder)
+        self.is_binary = listed.keys() == {0, 1}  # such masks are often saved in black and white
+        self.names = {255: UNLABELLED[0], 65535: UNLABELLED[0]} | listed
         classes = [name for name in self.names.values() if spoken(name) not in (*UNLABELLED, BACKGROUND)]
         self.hierarchy = Hierarchy(dict.fromkeys(classes, False), hint)
         self.samples = samples_of([(folder.paired(path), path) for path in files], folder)
 
     def _class_names(self, folder: Folder) -> dict[int, str]:
-        """One name a line, counted from 0, or lines such as `7: road`."""
         path = folder.near(*CLASS_LISTS)
         assert path
         with naming(path):
-            lines = [line.strip() for line in read_text(path, MAX_FILE_BYTES).splitlines() if line.strip()]
-            if not lines:
-                raise InputError("it is empty: name one class on each line")
-            numbered = [match for line in lines if (match := re.fullmatch(r"(\d+)(?:\s*[:,;]\s*|\s+)(.+)", line))]
-            if len(numbered) < len(lines):
-                return dict(enumerate(map(checked_name, lines)))
-            if len(names := {int(match[1]): checked_name(match[2]) for match in numbered}) < len(lines):
-                raise InputError("two classes have the same id")
-            return names
+            return _class_list(read_list(path))
 
     def _knowledge(self) -> Knowledge:
         return self.hierarchy.knowledge
 
     def _read(self, index: int) -> Scene:
         size, masks = _known_masks(self.samples[index].annotation, self.names, self.remedy)
+        if self.is_binary and 255 in masks and 1 not in masks:
+            warnings.warn("the id 255 counts as not labelled: if it is the class, list it as `255: name`", stacklevel=2)
         named = [(self.names[value], mask) for value, mask in masks.items()]
         flats = [Flat(name, mask, crowd=True) for name, mask in named if name in self.hierarchy.meanings]
         annotations = self.hierarchy.nest(flats)
@@ -79,7 +75,7 @@ class CocoStuff(LabelImages):
     @classmethod
     def find(cls, folder: Folder) -> list[Path]:
         path = folder.near("labels.txt")
-        words = path.read_bytes().split() if path else []
+        words = path.read_bytes().removeprefix(codecs.BOM_UTF8).split() if path else []
         return _label_images(folder) if words[:4] == b"0: unlabeled 1: person".split() and b"182:" in words else []
 
     def _class_names(self, folder: Folder) -> dict[int, str]:
@@ -139,6 +135,31 @@ class Pairs(Dataset):
             parent = Mask.full(Box(0, 0, *size)) - masks.get(self.outside, EMPTY)
             annotations = [Annotation(self.above[0], parent, "stuff", annotations)]
         return self._scene(size, annotations)
+
+
+def _class_list(text: str) -> dict[int, str]:
+    """One name a line, counted from 0, or lines such as `7: road`. A guess would shift every class."""
+    stripped = (line.strip().removesuffix(",") for line in text.split("\n"))
+    if not (lines := {number: line for number, line in enumerate(stripped, 1) if line}):
+        raise InputError("it is empty: name one class on each line")
+    if all(re.search(r"\D[:,;=]\s*\d+$", line) for line in lines.values()):
+        raise InputError(f"line {min(lines)}: the id comes before the name, as in `7: road`")
+    matches = {number: re.fullmatch(r"(\d+)(?:\s*[:,;]\s*|\s+)(.+)", line) for number, line in lines.items()}
+    entries = {number: (int(match[1]), match[2]) for number, match in matches.items() if match}
+    if bare := lines.keys() - entries.keys():
+        if len(entries) > len(bare) and min(entries.values())[0] <= 1:  # under a heading, say
+            raise InputError(f"line {min(bare)} has no id, unlike the others: remove it, or write it as `7: road`")
+        first = -1 if lines[min(lines)] == "__ignore__" else 0  # as LabelMe counts its labels.txt
+        entries = dict(zip(lines, enumerate(lines.values(), first), strict=True))
+    names: dict[int, str] = {}
+    for number, (id, name) in entries.items():
+        try:
+            if id in names:
+                raise InputError("two classes have the same id")
+            names[id] = checked_name(name)
+        except InputError as error:
+            raise InputError(f"line {number}: {error}") from None
+    return names
 
 
 def _label_images(folder: Folder) -> list[Path]:

@@ -82,7 +82,7 @@ class PascalPart(Dataset):
             if any(size_of(each["mask"]) != size for each in (*objects, *parts)):
                 raise InputError("its masks differ in size")
             annotations = [self._object(each) for each in objects]
-        except (KeyError, IndexError, TypeError, MatReadError, zlib.error) as error:
+        except (KeyError, IndexError, TypeError, NotImplementedError, MatReadError, zlib.error) as error:
             raise InputError(f"not a PASCAL-Part annotation ({error})") from None
         return self._scene(size, annotations, exhaustive=True)
 

@@ -1,6 +1,5 @@
 """Saved trees, each beside its image."""
 
-import json
 from pathlib import Path, PurePosixPath
 
 from virreq_sdk.errors import InputError
@@ -28,4 +27,4 @@ class TreeWriter(Writer):
             named = {"name": PurePosixPath(image).name, "file_sha256": sha256(copy)}
             scene.image_record = scene.image_record.model_copy(update=named)
         self.masks += sum(1 for _ in scene.walk()) - 1
-        self.write(f"{name}.json", json.dumps(tree_file.to_dict(scene)))
+        self.write(f"{name}.json", tree_file.to_bytes(scene))

@@ -1,0 +1,86 @@
+"""Files that version 1 of each format wrote still open, and a newer version is named. The samples never change.
+
+The tree, the knowledge base and the lessons have theirs in test_tree.py, test_knowledge.py and test_teaching.py.
+"""
+
+import hashlib
+import json
+import lzma
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.bundles import load_untrained
+from tests.shapes import noise, snapshot
+from virreq_sdk import BundleError, InputError, Knowledge
+from virreq_sdk.bundle import MANIFEST, Bundle
+from virreq_sdk.teaching.storage import read_lessons
+from virreq_training.checkpoint import Checkpoint
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+def linked_copy(bundle, folder, manifest):
+    shutil.copytree(bundle, folder, copy_function=os.link, ignore=shutil.ignore_patterns(MANIFEST))
+    (folder / MANIFEST).write_text(json.dumps(manifest))
+    return folder
+
+
+def answers(recognizer):
+    scene = recognizer.open(noise(96, 64))
+    scene.decompose(["car", "road"], others=False)
+    scene.probe((40, 30), "car")
+    return snapshot(scene)
+
+
+def test_the_stored_manifest_runs_its_graphs(tiny_bundle, tiny_recognizer, tmp_path):
+    stored, fresh = (json.loads((folder / MANIFEST).read_text()) for folder in (SAMPLES, tiny_bundle))
+    # Only the hashes, and the name that holds one, differ from export to export.
+    stored["files"] = fresh["files"]
+    for name, encoder in stored["text_encoders"].items():
+        encoder["embeddings"] = fresh["text_encoders"][name]["embeddings"]
+    assert answers(load_untrained(linked_copy(tiny_bundle, tmp_path / "bundle", stored))) == answers(tiny_recognizer)
+
+
+def test_a_newer_manifest_is_named_whatever_else_it_holds(tmp_path):
+    (tmp_path / MANIFEST).write_text('{"format_version": 99, "graphs": "elsewhere"}')
+    with pytest.raises(BundleError, match="version 99, newer than this virreq reads: upgrade"):
+        Bundle(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["segformer", "condinst"])
+def test_the_stored_checkpoints_open(family, tmp_path):
+    """Each tensor is filled with the length of its name, so the files pack into a few kilobytes."""
+    data, path = lzma.decompress((SAMPLES / f"{family}.safetensors.xz").read_bytes()), tmp_path / "checkpoint"
+    path.write_bytes(data)
+    loaded = Checkpoint.load(path, family)
+    assert (loaded.knowledge, loaded.trained, loaded.weights[0].licence) == (
+        Knowledge("car[door*]", "café"),
+        False,
+        "CC0",
+    )
+    assert all((tensor == len(name)).all() for name, tensor in loaded.network.state_dict().items())
+
+    path.write_bytes(data.replace(rb"\"format_version\":1", rb"\"format_version\":9", 1))
+    with pytest.raises(InputError, match="version 9, newer than this virreq reads: upgrade"):
+        Checkpoint.load(path)
+
+
+def test_a_file_that_is_no_graph_or_the_wrong_one_gets_one_line(tiny_bundle, tmp_path):
+    for number, (file, cause) in enumerate([("tokenizer.json", "cannot be loaded"), ("scores.fp32.onnx", "failed")]):
+        manifest = json.loads((tiny_bundle / MANIFEST).read_text())
+        manifest["graphs"]["segformer.image"]["variants"]["int8"] = next(tiny_bundle.glob(f"*.{file}")).name
+        with pytest.raises(BundleError, match=rf"the graph segformer\.image of .* {cause}"):
+            answers(load_untrained(linked_copy(tiny_bundle, tmp_path / str(number), manifest)))
+
+
+@pytest.mark.parametrize("length", [0, 600])
+def test_lessons_that_were_cut_short_get_one_line(length, recognizer, tmp_path):
+    data, manifest = (SAMPLES / "lessons.npz").read_bytes()[:length], recognizer.bundle.manifest.model_copy(deep=True)
+    (tmp_path / "lessons.npz").write_bytes(data)
+    manifest.lessons, manifest.files["lessons.npz"] = "lessons.npz", hashlib.sha256(data).hexdigest()
+    manifest.save(tmp_path)
+    with pytest.raises(BundleError, match=r"the lessons .* cannot be used"):
+        read_lessons(Bundle(tmp_path))
