@@ -1,13 +1,17 @@
-"""Small generated bundles, as fixtures. Their networks are untrained, but do return regions and instances."""
+"""Small generated bundles, as fixtures. Most of their networks are untrained, but do return regions and instances."""
 
 import warnings
 
 import pytest
 
+from tests.training.playground import BPR, PLAYGROUND, SAN, save_config, save_playground
 from virreq_sdk import Recognizer
 from virreq_sdk.bundle import Bundle
+from virreq_sdk.cli import run
+from virreq_sdk.formats.readers import open_dataset
+from virreq_sdk.images import Photo
 
-PAIRINGS = ["default+default", "segformer+condinst", "segformer+sam2", "default+condinst"]
+PAIRINGS = ["default+default", "segformer+condinst", "segformer+sam2", "default+condinst", "san+condinst+bpr"]
 
 
 def load_untrained(folder, **options):
@@ -73,6 +77,45 @@ def mixed_bundle(tiny_bundle, recognizer, tmp_path_factory):
     return folder_of
 
 
+@pytest.fixture(scope="session")
+def playground_folder(tmp_path_factory):
+    return save_playground(tmp_path_factory.mktemp("playground"), range(40))
+
+
+@pytest.fixture(scope="session")
+def unseen(tmp_path_factory):
+    """More of the playground, which nothing trains on."""
+    return open_dataset(save_playground(tmp_path_factory.mktemp("unseen"), range(100, 112)))
+
+
+@pytest.fixture(scope="session")
+def playground_runs(playground_folder, tmp_path_factory):
+    """A folder with the runs `san` and `bpr`, which have learnt the playground."""
+    folder = tmp_path_factory.mktemp("playground-runs")
+    PLAYGROUND.save(folder / "knowledge.yaml")
+    for name, settings in (("san", SAN), ("bpr", BPR)):
+        config = save_config(folder / f"{name}.yaml", **settings, knowledge=str(folder / "knowledge.yaml"))
+        assert run(["train", str(config), "--data", str(playground_folder), "--out", str(folder / name)]) == 0
+    return folder
+
+
+@pytest.fixture(scope="session")
+def san_bundle(playground_runs, playground_folder, tiny_bundle, tmp_path_factory):
+    """That SAN and that refiner, around the untrained CondInst."""
+    from virreq_export.checkpoints import checkpoint_source
+    from virreq_export.sources import ExportedFamily
+    from virreq_export.writer import write_bundle
+    from virreq_training.checkpoint import Checkpoint
+
+    def source(name):
+        checkpoint = Checkpoint.load(playground_runs / name / "checkpoint.safetensors")
+        return lambda: checkpoint_source(checkpoint, [Photo.open(playground_folder / "0.png")])
+
+    folder, tiny = tmp_path_factory.mktemp("san-bundle"), Bundle(tiny_bundle)
+    write_bundle(folder, source("san"), lambda: ExportedFamily(tiny, tiny.manifest.type2), refiner=source("bpr"))
+    return folder
+
+
 @pytest.fixture(scope="session", params=PAIRINGS)
 def any_recognizer(request):
     """Each pairing of a Type-I and a Type-II family in turn."""
@@ -80,4 +123,6 @@ def any_recognizer(request):
         return request.getfixturevalue("recognizer")
     if request.param == "segformer+condinst":
         return request.getfixturevalue("tiny_recognizer")
+    if request.param == "san+condinst+bpr":
+        return load_untrained(request.getfixturevalue("san_bundle"))
     return load_untrained(request.getfixturevalue("mixed_bundle")(request.param))

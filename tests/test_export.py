@@ -98,6 +98,15 @@ def test_names_of_random_networks(name, encoder):
     assert named_config(name, name.split("-")[0]).encoder == encoder
 
 
+def test_names_of_random_sans():
+    configs = [named_config(name, ("segformer", "san")) for name in ("san", "san-144", "san-l14")]
+    assert [(each.clip, each.width) for each in configs] == [
+        ("ViT-B-16", 240),
+        ("ViT-B-16", 144),
+        ("ViT-L-14-336", 240),
+    ]
+
+
 def test_random_networks_are_seeded_and_leave_the_callers_seed_alone(tiny_checkpoints):
     network, state = tiny_checkpoints[1].network, torch.get_rng_state()
     torch.testing.assert_close(untrained(network.config).network.state_dict(), network.state_dict(), rtol=0, atol=0)
@@ -149,6 +158,9 @@ def test_int8_can_be_left_out(tiny_checkpoints):
         ("--type2 instances.safetensors --out full", "already exists"),
         ("--random segformer-b0 --out new", "two networks"),
         ("--random condinst-r50+segformer-b0 --out new", "does not name a segformer"),
+        ("--random san-huge+default --out new", "does not name a segformer or san"),
+        ("--random san-100+default --out new", "multiple of the heads"),
+        ("--refiner instances.safetensors --out new", "where a bpr one is needed"),
         ("--random segformer-b9+default --out new", "unknown encoder"),
     ],
 )

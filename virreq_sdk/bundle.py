@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from virreq_sdk.errors import BundleError, first_fault
 from virreq_sdk.files import PathLike, inside, sha256, write_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that this reads; only a bundle with a refiner needs more than 1
 MANIFEST = "manifest.json"
 
 Shape = tuple[int, ...]
@@ -52,18 +52,24 @@ class TextEncoderEntry(BaseModel):
 
 
 class _Header(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
 
 
 class Manifest(_Header):
     type1: FamilyEntry
     type2: FamilyEntry
+    refiner: FamilyEntry | None = None  # redraws the outlines of instances
     text_encoders: dict[str, TextEncoderEntry]
     graphs: dict[str, GraphEntry]
     lessons: str | None = None  # the file that holds what was taught
     files: dict[str, str]  # SHA-256 by name
 
+    @property
+    def families(self) -> list[FamilyEntry]:
+        return [self.type1, self.type2, *filter(None, [self.refiner])]
+
     def save(self, folder: Path) -> None:
+        self.format_version = 2 if self.refiner else 1  # a reader of version 1 would ignore a refiner
         write_file(folder / MANIFEST, self.model_dump_json(indent=1).encode())
 
 
@@ -84,14 +90,14 @@ class Bundle:
 
     @property
     def trained(self) -> bool:
-        return self.manifest.type1.trained and self.manifest.type2.trained
+        return all(entry.trained for entry in self.manifest.families)
 
     @property
     def identity(self) -> str:
         """A digest of what decides the answers. Adding embeddings leaves it as it is."""
         manifest = self.manifest
         sources = sorted(manifest.files.get(graph.variants.get("fp32", ""), "") for graph in manifest.graphs.values())
-        return hashlib.sha256(repr([manifest.type1, manifest.type2, sources]).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr([*manifest.families, sources]).encode()).hexdigest()[:16]
 
     def graph(self, name: str) -> GraphEntry:
         if name not in self.manifest.graphs:

@@ -17,17 +17,20 @@ if TYPE_CHECKING:
     from virreq_export.writer import Load
 
 DEFAULT = "default"
-FAMILIES = {"type1": "segformer", "type2": "condinst"}
+FAMILIES = {"type1": ("segformer", "san"), "type2": ("condinst",), "refiner": ("bpr",)}
+SIDES = ("type1", "type2")
 
 
 def export(
     bundle: Annotated[
         str | None, typer.Argument(help="`default`, or with --tensorrt the folder of an existing bundle.")
     ] = None,
-    type1: Annotated[str | None, typer.Option(help="A SegFormer checkpoint, or `default`.")] = None,
+    type1: Annotated[str | None, typer.Option(help="A SegFormer or SAN checkpoint, or `default`.")] = None,
     type2: Annotated[str | None, typer.Option(help="A CondInst checkpoint, or `default`.")] = None,
+    refiner: Annotated[str | None, typer.Option(help="A BPR checkpoint, to redraw the instances' outlines.")] = None,
     random: Annotated[
-        str | None, typer.Option(help="Untrained networks for latency work, such as segformer-b0+condinst-r50.")
+        str | None,
+        typer.Option(help="Untrained networks for latency work, such as segformer-b0+condinst-r50 or san+default."),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(help="A new folder. The default bundle goes to the cache without.")
@@ -42,7 +45,7 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Make a bundle from public weights or checkpoints, and print its folder."""
-    if [bundle is not None, bool(type1 or type2), random is not None].count(True) != 1:
+    if [bundle is not None, bool(type1 or type2 or (refiner and random is None)), random is not None].count(True) != 1:
         raise InputError("say what to export: either `default`, or --type1 and --type2, or --random")
     if bundle is not None:
         if calibrate or not int8:
@@ -54,12 +57,12 @@ def export(
         raise InputError("name the new bundle's folder with --out")
     else:
         names = [type1 or DEFAULT, type2 or DEFAULT] if random is None else random.split("+")
-        if len(names) != len(FAMILIES):
+        if len(names) != len(SIDES):
             raise InputError(f"--random takes two networks, such as segformer-b0+condinst-r50, not {random!r}")
         require(*EXPORT_MODULES, "timm", "safetensors", extra="export")
         photos = [Photo.open(path) for path in calibrate or ()]
-        sides = zip(FAMILIES, names, strict=True)
-        folder = _write(out, *(_loader(side, name, random is not None, photos, int8) for side, name in sides))
+        loads = [_loader(side, name, random is not None, photos, int8) for side, name in zip(SIDES, names, strict=True)]
+        folder = _write(out, loads[0], loads[1], _loader("refiner", refiner, False, photos, int8) if refiner else None)
     if tensorrt:
         from virreq_sdk.backends.tensorrt import build_engines
 
@@ -90,16 +93,16 @@ def _loader(side: str, name: str, random: bool, photos: list[Photo], int8: bool)
     from virreq_export.untrained import named_config, untrained
     from virreq_training.checkpoint import Checkpoint
 
-    if name == DEFAULT:
+    if name == DEFAULT and side in SIDES:
         return lambda: ExportedFamily(bundle := Bundle(default_bundle()), getattr(bundle.manifest, side))
     family = FAMILIES[side]
     checkpoint = untrained(named_config(name, family)) if random else Checkpoint.load(name, family)
     return lambda: checkpoint_source(checkpoint, photos, int8)
 
 
-def _write(out: Path, type1: "Load", type2: "Load") -> Path:
+def _write(out: Path, type1: "Load", type2: "Load", refiner: "Load | None" = None) -> Path:
     from virreq_export.writer import write_bundle
 
     with steps() as report:
-        write_bundle(out, type1, type2, report)
+        write_bundle(out, type1, type2, report, refiner=refiner)
     return out.absolute()

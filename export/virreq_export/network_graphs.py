@@ -1,4 +1,4 @@
-"""What the graphs of the two trained networks have in common."""
+"""What the graphs of the trained networks have in common."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,7 +11,8 @@ from virreq_sdk.arrays import Floats, Pixels
 from virreq_sdk.bundle import ShapeRange
 from virreq_sdk.sizing import MIN_SIDE, SIDE_MULTIPLE, Sizing
 from virreq_sdk.texts import unit
-from virreq_training.checkpoint import Network
+from virreq_training.condinst import CondInst
+from virreq_training.segformer import SegFormer
 from virreq_training.text import TEXT_WIDTH
 
 TRACED_SIZE = 288, 160  # no level is one cell wide or square, which tracing would take for a rule
@@ -51,7 +52,7 @@ def image_graph(
 
 
 class _Queries(nn.Module):
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: SegFormer | CondInst) -> None:
         super().__init__()
         self.network = network
 
@@ -60,7 +61,7 @@ class _Queries(nn.Module):
         return queries if isinstance(queries, tuple) else (queries,)
 
 
-def query_graph(name: str, network: Network, outputs: Sequence[str], most: int) -> GraphSource:
+def query_graph(name: str, network: SegFormer | CondInst, outputs: Sequence[str], most: int) -> GraphSource:
     """Text embeddings to queries. It is too small to gain from a lower precision."""
     return GraphSource(
         name=name,

@@ -27,7 +27,7 @@ class ImageGraph(nn.Module):
 
     def __init__(self, network: SegFormer) -> None:
         super().__init__()
-        self.encoder, self.decoder = network.encoder, network.decoder
+        self.encoder, self.decoder, self.adapter = network.encoder, network.decoder, network.adapter
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         encoder, x = self.encoder, as_batch(pixels)
@@ -36,7 +36,7 @@ class ImageGraph(nn.Module):
             stages = [x := _stage(stage, x) for stage in encoder.body.stages]
         else:
             stages = encoder(x)
-        return _outputs(self.decoder(stages))
+        return _outputs(self.decoder(stages), self.adapter)
 
 
 class ScoreGraph(nn.Module):
@@ -44,8 +44,9 @@ class ScoreGraph(nn.Module):
         return ((features @ queries.T).T / lengths,)
 
 
-def _outputs(maps: Tensor) -> tuple[Tensor, Tensor]:
+def _outputs(maps: Tensor, adapter: nn.Module | None = None) -> tuple[Tensor, Tensor]:
     features = maps.permute(0, 2, 3, 1).flatten(0, 2)
+    features = adapter(features) if adapter else features
     return features, torch.linalg.vector_norm(features, dim=1).clamp(min=MIN_LENGTH)
 
 

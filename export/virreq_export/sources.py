@@ -48,7 +48,7 @@ class ExportedFamily:
     """A family of an existing bundle, whose files are copied. Its graphs' names start with its own and a dot."""
 
     bundle: Bundle
-    entry: FamilyEntry  # the bundle's `manifest.type1` or `manifest.type2`
+    entry: FamilyEntry  # the bundle's `manifest.type1`, `type2` or `refiner`
 
 
 def fixed(*shape: int) -> ShapeRange:

@@ -1,6 +1,7 @@
 """Networks with random weights, for latency work. They are set up to give every later step something to do."""
 
 import re
+from typing import Any
 
 import torch
 from pydantic import ValidationError
@@ -13,22 +14,27 @@ from virreq_sdk.knowledge import Knowledge
 from virreq_sdk.probe_loop import CONTROLLER_PARTS, MASK_CHANNELS
 from virreq_training.checkpoint import Checkpoint, Config, build_network
 from virreq_training.condinst import CondInst, CondInstConfig
+from virreq_training.san import San, SanConfig
+from virreq_training.san_importers import import_clip
 from virreq_training.segformer import SegFormer, SegFormerConfig
 
-CONFIGS: dict[str, type[SegFormerConfig] | type[CondInstConfig]] = {
-    "segformer": SegFormerConfig,
-    "condinst": CondInstConfig,
-}
+SAN_SIZES: dict[str, dict[str, Any]] = {"": {}, "b16": {}, "l14": {"clip": "ViT-L-14-336", "clip_stride": 20}}
 REACH = 3.0  # of every box and mask from its cell, in strides
 
 
-def named_config(name: str, family: str) -> Config:
-    """From a name such as segformer-b0, condinst-r50 or segformer-resnet18."""
-    prefix, _, encoder = name.partition("-")
-    if prefix != family or not encoder:
-        raise InputError(f"{name!r} does not name a {family} network: write, say, --random segformer-b0+condinst-r50")
+def named_config(name: str, family: str | tuple[str, ...]) -> Config:
+    """From a name such as segformer-b0, condinst-r50, segformer-resnet18, san or san-144, of this family or these."""
+    prefix, _, size = name.partition("-")
+    wanted = (family,) if isinstance(family, str) else family
+    if prefix not in wanted or not (size in SAN_SIZES or size.isdecimal() if prefix == "san" else size):
+        raise InputError(
+            f"{name!r} does not name a {' or '.join(wanted)} network: write, say, --random segformer-b0+condinst-r50"
+        )
     try:
-        return CONFIGS[family](encoder=re.sub(r"^r(?=\d+$)", "resnet", re.sub(r"^(?=b\d$)", "mit_", encoder)))
+        if prefix == "san":
+            return SanConfig.model_validate(SAN_SIZES.get(size, {"width": size}))
+        encoder = re.sub(r"^r(?=\d+$)", "resnet", re.sub(r"^(?=b\d$)", "mit_", size))
+        return SegFormerConfig(encoder=encoder) if prefix == "segformer" else CondInstConfig(encoder=encoder)
     except ValidationError as error:
         raise InputError(f"{name!r}: {first_fault(error)}") from None
 
@@ -42,9 +48,11 @@ def untrained(config: Config, seed: int = 0) -> Checkpoint:
                 module.weight.fill_(0.2)  # timm starts residual branches at 0, which would hide them from the gate
         if isinstance(network, SegFormer):
             _centre_features(network)
-        else:
+        elif isinstance(network, CondInst):
             _find_diamonds(network)
-    return Checkpoint(network, Knowledge.load("cpp"), trained=False)
+        # CLIP's outliers decide which layers run in int8, and so how fast.
+        weights = import_clip(network) if isinstance(network, San) else ()
+    return Checkpoint(network, Knowledge.load("cpp"), weights, trained=False)
 
 
 def _centre_features(network: SegFormer) -> None:

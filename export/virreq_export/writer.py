@@ -18,13 +18,16 @@ Report = Callable[[str], None]  # told what is being done
 Load = Callable[[], FamilySource | ExportedFamily]
 
 
-def write_bundle(out: PathLike, type1: Load, type2: Load, report: Report = lambda _: None) -> None:
+def write_bundle(
+    out: PathLike, type1: Load, type2: Load, report: Report = lambda _: None, *, refiner: Load | None = None
+) -> None:
     """The sources are loaded only once `out` is known to be free."""
     with new_folder(out) as folder:
         report("Loading the weights")
-        families = type1(), type2()
+        families = [load() for load in (type1, type2, refiner) if load]
         sources = [family for family in families if isinstance(family, FamilySource)]
         manifest = Manifest(type1=families[0].entry, type2=families[1].entry, text_encoders={}, graphs={}, files={})
+        manifest.refiner = families[2].entry if refiner else None
         for family in families:
             if isinstance(family, ExportedFamily):
                 report(f"Copying {family.entry.family} from {family.bundle.folder}")
@@ -34,6 +37,7 @@ def write_bundle(out: PathLike, type1: Load, type2: Load, report: Report = lambd
         for text in (source.text for source in sources):
             if text and text.name not in manifest.text_encoders:
                 manifest.text_encoders[text.name] = text.entry
+            if text and text.graph.name not in manifest.graphs:  # encoders that differ only in templates share one
                 manifest.graphs[text.graph.name] = write_graph(text.graph, folder, report)
                 (folder / str(text.entry.tokenizer)).write_text(text.tokenizer, encoding="utf-8")
         new = [path for path in sorted(folder.iterdir()) if path.name not in manifest.files]
@@ -42,7 +46,7 @@ def write_bundle(out: PathLike, type1: Load, type2: Load, report: Report = lambd
 
         report("Embedding the presets' names")
         recognizer = Recognizer(CpuBackend(Bundle(folder)))
-        for opened, family in zip((recognizer.type1, recognizer.type2), families, strict=True):
+        for opened, family in zip((recognizer.type1, recognizer.type2), families[:2], strict=True):
             if isinstance(family, FamilySource) and family.prompts:
                 opened.texts.store(family.prompts)
         for knowledge in (*map(Knowledge.load, PRESETS), *(each for s in sources for each in s.vocabularies)):

@@ -10,8 +10,9 @@ from virreq_sdk.bundle import Bundle
 rtx = pytest.importorskip("tensorrt_rtx", reason="tensorrt-rtx has no wheel for this platform")
 
 
-def failures(bundle, precision):
-    found, graphs = {}, {name: graph for name, graph in bundle.manifest.graphs.items() if precision in graph.variants}
+def failures(bundle, precision, families=""):
+    found, graphs = {}, {name: graph for name, graph in bundle.manifest.graphs.items() if name.startswith(families)}
+    graphs = {name: graph for name, graph in graphs.items() if precision in graph.variants}
     assert graphs
     for name, graph in graphs.items():
         try:
@@ -24,6 +25,12 @@ def failures(bundle, precision):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_the_papers_networks_build(tiny_bundle, precision):
     assert failures(Bundle(tiny_bundle), precision) == {}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("family", ["san", "bpr"])
+def test_san_and_the_refiner_build(san_bundle, family, precision):
+    assert failures(Bundle(san_bundle), precision, family) == {}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

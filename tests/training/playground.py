@@ -21,6 +21,21 @@ COLOURS = {
 }
 SEGFORMER = {"family": "segformer", "decoder_width": 16, "channels": 16, "text_layers": 1, "windows": None}
 CONDINST = {"family": "condinst", "width": 32, "tower_layers": 1, "mask_width": 16, "mask_layers": 1}
+# These two are arguments of `save_config`. SAN's small tower stands in for CLIP's, and has to learn too.
+SAN = {
+    "network": {"family": "san", "clip": "ViT-B-32", "clip_stride": 16, "templates": ["a {}"]}
+    | {"tower": {"width": 96, "layers": 4, "heads": 2, "grid": 4}}
+    | {"width": 32, "blocks": 4, "heads": 2, "queries": 8, "head_width": 16},
+    "san": {"points": 256, "stride": 2, "clip_rate": 0.2},
+    "optimiser": {"rate": 3e-3, "head_factor": 1, "warm_up": 0.05, "clip": 1},
+    "steps": 250,
+}
+BPR = {
+    "network": {"family": "bpr", "width": 8, "patch": 32, "side": 32},
+    "boundaries": {"patches": 4},
+    "optimiser": {"rate": 1e-2, "head_factor": 1, "warm_up": 0.05},
+    "steps": 200,
+}
 
 
 def playground(seed):
@@ -58,8 +73,9 @@ def save_playground(folder, seeds, trees=True):
 
 def save_config(path, network, **settings):
     """`test_resnet` is timm's smallest ResNet."""
+    encoder = {"encoder": "test_resnet"} if network["family"] in ("segformer", "condinst") else {}
     defaults = {
-        "network": {"encoder": "test_resnet", "sizing": {"short_side": 96, "long_side": 128}, **network},
+        "network": {**encoder, "sizing": {"short_side": 96, "long_side": 128}, **network},
         "augmentation": {"crop": [128, 96], "scales": [0.9, 1.1], "jitter": 0.2},
         "optimiser": {"rate": 4e-3, "head_factor": 1, "warm_up": 0.05, "clip": 5},
         "instances": {"masks": 16},

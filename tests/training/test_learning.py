@@ -2,19 +2,24 @@
 
 import itertools
 import json
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.shapes import iou
 from tests.training.playground import CONDINST, PLAYGROUND, SEGFORMER, save_config, save_playground
 from virreq_export.distill.labelling import label
+from virreq_export.sources import ExportedFamily
+from virreq_export.writer import write_bundle
 from virreq_sdk import Knowledge, Recognizer
+from virreq_sdk.bundle import Bundle
 from virreq_sdk.cli import run
 from virreq_sdk.evaluation import Protocol, evaluate
-from virreq_sdk.formats.readers import open_dataset
 from virreq_training import loop
+from virreq_training.boundaries import boundary_iou
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +40,6 @@ def learnt(folder):
     return Recognizer.load(folder / "bundle", device="cpu")
 
 
-@pytest.fixture(scope="module")
-def unseen(tmp_path_factory):
-    return open_dataset(save_playground(tmp_path_factory.mktemp("unseen"), range(100, 112)))
-
-
 def test_one_bundle_answers_both_levels_and_finds_the_instances(learnt, unseen):
     scores = evaluate(unseen, learnt).scores
     assert scores.miou[1] > 85 and scores.miou[2] > 70
@@ -48,6 +48,28 @@ def test_one_bundle_answers_both_levels_and_finds_the_instances(learnt, unseen):
 
 def test_a_click_anywhere_on_an_instance_finds_it(learnt, unseen):
     assert evaluate(unseen, learnt, protocol=Protocol(gamma=1)).scores.pq > 80
+
+
+def test_a_refiner_sharpens_the_instances_of_clicks_and_of_parse(learnt, san_bundle, unseen, tmp_path):
+    plain, other = learnt.bundle, Bundle(san_bundle)
+    families = (partial(ExportedFamily, plain, entry) for entry in plain.manifest.families)
+    write_bundle(tmp_path, *families, refiner=partial(ExportedFamily, other, other.manifest.refiner))
+    refined = Recognizer.load(tmp_path, device="cpu")
+    assert refined.identity != learnt.identity
+
+    def outlines(recognizer):
+        clicked, parsed = [], []
+        for truth in unseen:
+            scene = recognizer.parse(truth.photo, PLAYGROUND)
+            for true in (node for node in truth.walk() if node.kind == "instance"):
+                found = [boundary_iou(n.shape, true.shape, truth.box) for n in scene.walk() if n.kind == "instance"]
+                parsed.append(max(found, default=0))
+                click = scene.probe(np.add(true.box[:2], true.box[2:]) / 2, true.label)
+                clicked.append(boundary_iou(click.shape, true.shape, truth.box))
+                click.discard()
+        return np.mean([clicked, parsed], axis=1)
+
+    assert (outlines(refined) > np.maximum(outlines(learnt) + 0.1, 0.8)).all()
 
 
 def test_a_synonym_is_learnt_too(learnt, unseen):

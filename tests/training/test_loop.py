@@ -149,6 +149,10 @@ def test_a_run_is_never_overwritten(command, tmp_path, capsys):
         ("--set=steps=", "give steps or minutes"),
         ("--set=steps", "KEY=VALUE"),
         ("--set=frozen=[layer9]", "no module 'layer9'"),
+        ("--set=network.adapter={}", "an adapter goes on a trained network"),
+        ("--set=data=[{without: [bal]}]", "no label 'bal'"),
+        ("--set=data=[{}, {shots: 2}]", "no label that those before it lack"),
+        ("--set=start={weights: x, layout: san}", "a segformer network cannot start from"),
         ("--set=knowledge=other.yaml", "no training image has a mask"),
         ("--set=precision=fp16", "needs a GPU"),
         ("--set=data=[{path: blank}]", "leave out --data"),
@@ -183,7 +187,8 @@ def test_a_config_extends_another_as_editors_save_it(tmp_path):
 def test_every_preset_describes_a_network(preset):
     recipe = Recipe.load(preset)
     with torch.device("meta"):
-        assert set(recipe.frozen) <= set(dict(build_network(recipe.network).encoder.body.named_modules()))
+        modules = dict(build_network(recipe.network).named_modules())
+    assert {f"encoder.body.{name}" for name in recipe.frozen} <= set(modules)
 
 
 @pytest.mark.parametrize("preset", ["cpp-segformer-b0", "ade20k-segformer-b0", "cpp-condinst-r50"])

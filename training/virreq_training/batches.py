@@ -20,7 +20,7 @@ from virreq_training.task import Task
 
 VIEW_TRIES = 10
 
-Batch = tuple[Tensor, list[Any]]  # (batch, height, width, 3) uint8 pixels, and each image's targets
+Batch = tuple[Tensor, list[Any]]  # (batch, ..., height, width, channels) uint8 inputs, and each image's targets
 
 
 class Draws(Dataset[tuple[Tensor, Any]]):
@@ -41,7 +41,8 @@ class Draws(Dataset[tuple[Tensor, Any]]):
                 break
         assert tree.photo
         pixels = view.pixels(tree.photo, recipe.augmentation.jitter, random)
-        return torch.from_numpy(pixels), self.task.targets(tree, view, random)
+        targets = self.task.targets(tree, view, random)
+        return torch.from_numpy(self.task.inputs(pixels, targets)), targets
 
     def _tree(self, index: int) -> Scene:
         """Its photo is no larger than any view needs. The first to be read stay: in random order, any are as good."""

@@ -1,6 +1,6 @@
 """A checkpoint: one safetensors file with a network's weights, its config and its knowledge base. It holds no code."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,19 +14,22 @@ from virreq_sdk.bundle import Weights
 from virreq_sdk.errors import InputError, first_fault
 from virreq_sdk.files import PathLike, write_file
 from virreq_sdk.knowledge import Knowledge
+from virreq_training.bpr import Bpr, BprConfig
 from virreq_training.condinst import CondInst, CondInstConfig
+from virreq_training.san import San, SanConfig
 from virreq_training.segformer import SegFormer, SegFormerConfig
 
 FORMAT_VERSION = 1
 HEADER = "virreq"  # its key in the file's metadata
 PICKLE_MARKS = (b"PK\x03\x04", *(bytes([0x80, protocol]) for protocol in range(2, 6)))  # how torch.save's files start
 
-Config = SegFormerConfig | CondInstConfig
-Network = SegFormer | CondInst
+Config = SegFormerConfig | CondInstConfig | SanConfig | BprConfig
+Network = SegFormer | CondInst | San | Bpr
+NETWORKS: dict[str, Callable[[Any], Network]] = {"segformer": SegFormer, "condinst": CondInst, "san": San, "bpr": Bpr}
 
 
 def build_network(config: Config) -> Network:
-    return SegFormer(config) if isinstance(config, SegFormerConfig) else CondInst(config)
+    return NETWORKS[config.family](config)
 
 
 class _Version(BaseModel):
@@ -59,12 +62,14 @@ class Checkpoint:
         write_file(path, safetensors.torch.save(tensors, {HEADER: header.model_dump_json()}))
 
     @classmethod
-    def load(cls, path: PathLike, family: str | None = None) -> "Checkpoint":
-        """The network is on the CPU, in eval mode. With `family`, a checkpoint of another is refused."""
+    def load(cls, path: PathLike, family: str | tuple[str, ...] | None = None) -> "Checkpoint":
+        """The network is on the CPU, in eval mode. With `family`, or several, a checkpoint of another is refused."""
         try:
             header, tensors = _read(Path(path))
-            if family not in (None, header.config.family):
-                raise InputError(f"it holds a {header.config.family} network, where a {family} one is needed")
+            if family and header.config.family not in (wanted := (family,) if isinstance(family, str) else family):
+                raise InputError(
+                    f"it holds a {header.config.family} network, where a {' or '.join(wanted)} one is needed"
+                )
             with torch.device("meta"):  # nothing is allocated for a config that the tensors do not bear out
                 check_tensors(tensors, build_network(header.config).state_dict())
             network = build_network(header.config)

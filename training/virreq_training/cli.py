@@ -13,7 +13,7 @@ from virreq_sdk.cli.options import JsonOption
 from virreq_sdk.errors import require
 from virreq_sdk.progress import steps
 
-TRAIN_MODULES = ("torch", "torchvision", "timm", "open_clip", "safetensors", "accelerate", "tensorboard")
+TRAIN_MODULES = ("torch", "torchvision", "timm", "open_clip", "safetensors", "accelerate", "tensorboard", "scipy")
 
 
 def train(
@@ -27,7 +27,7 @@ def train(
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     as_json: JsonOption = False,
 ) -> None:
-    """Train SegFormer or CondInst on a dataset, and print the checkpoint's path."""
+    """Train SegFormer, CondInst, SAN, an adapter or a refiner on a dataset, and print the checkpoint's path."""
     require(*TRAIN_MODULES, extra="train")
     out = out or Path("runs", Path(config).stem)
     check_writable(out)

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from virreq_sdk.bundle import Weights
 from virreq_sdk.errors import InputError
 from virreq_sdk.files import PathLike
-from virreq_training.checkpoint import Network, check_tensors
+from virreq_training.checkpoint import check_tensors
 from virreq_training.condinst import CondInst
+from virreq_training.segformer import SegFormer
 
 Tensors = dict[str, Tensor]
 Rules = Sequence[tuple[str, str]]  # patterns and their replacements, applied in turn
@@ -55,7 +56,9 @@ CONDINST_RULES: Rules = (
 CONDINST_DROPPED = r"proposal_generator\.fcos_head\.cls_logits\.|mask_head\.|pixel_(mean|std)$"
 
 
-def import_encoder(network: Network, source: PathLike, licence: str = "see the weights' source") -> Weights:
+def import_encoder(
+    network: SegFormer | CondInst, source: PathLike, licence: str = "see the weights' source"
+) -> Weights:
     """Start a network's encoder from timm's weights, or from transformers' MiT or SegFormer, whose head is dropped.
 
     `source` is a file, a folder in Hugging Face's layout, or a name there such as "timm/resnet18.a1_in1k". The result
@@ -63,7 +66,7 @@ def import_encoder(network: Network, source: PathLike, licence: str = "see the w
     """
     encoder, tensors = network.encoder, read_tensors(source)
     if encoder.is_mit:
-        tensors = _renamed(tensors, MIT_RULES, MIT_DROPPED)
+        tensors = renamed(tensors, MIT_RULES, MIT_DROPPED)
     elif isinstance(network, CondInst) and network.config.stride_first:
         raise InputError(f"{source} is taken for timm's layout, which strides on the 3x3: set stride_first to false")
     else:
@@ -73,8 +76,8 @@ def import_encoder(network: Network, source: PathLike, licence: str = "see the w
         own = {name.replace(".", "_"): name for name in encoder.body.state_dict()}
         head = {name for name in whole if name.replace(".", "_") not in own}
         tensors = {own.get(name.replace(".", "_"), name): each for name, each in tensors.items() if name not in head}
-    _load(encoder.body, tensors, source)
-    return _record(source, licence)
+    load_tensors(encoder.body, tensors, source)
+    return record(source, licence)
 
 
 def import_condinst(network: CondInst, source: PathLike, licence: str = "non-commercial (AdelaiDet)") -> Weights:
@@ -83,7 +86,7 @@ def import_condinst(network: CondInst, source: PathLike, licence: str = "non-com
         raise InputError(
             f"{source} is taken for AdelaiDet's layout, which strides on the 1x1: set stride_first to true"
         )
-    tensors = _renamed(read_tensors(source), CONDINST_RULES, CONDINST_DROPPED)
+    tensors = renamed(read_tensors(source), CONDINST_RULES, CONDINST_DROPPED)
     scales = [f"scales.{level}.scale" for level in range(len(network.box_scales))]
     if all(name in tensors for name in scales):
         tensors["box_scales"] = torch.cat([tensors.pop(name).flatten() for name in scales])
@@ -91,8 +94,8 @@ def import_condinst(network: CondInst, source: PathLike, licence: str = "non-com
     stem = tensors.get("encoder.body.conv1.weight")
     if stem is not None and stem.shape[1:2] == (3,):
         tensors["encoder.body.conv1.weight"] = stem.flip(1) * network.encoder.deviation.cpu()
-    _load(network, tensors, source, kept=("text_", "log_temperature", "encoder.mean", "encoder.deviation"))
-    return _record(source, licence)
+    load_tensors(network, tensors, source, kept=("text_", "log_temperature", "encoder.mean", "encoder.deviation"))
+    return record(source, licence)
 
 
 def read_tensors(source: PathLike) -> Tensors:
@@ -131,17 +134,17 @@ def _file(source: PathLike) -> Path:
     raise InputError(f"{source} is no file of weights, nor could one be had from Hugging Face by that name")
 
 
-def _renamed(tensors: Tensors, rules: Rules, dropped: str) -> Tensors:
-    renamed = {}
+def renamed(tensors: Tensors, rules: Rules, dropped: str) -> Tensors:
+    kept = {}
     for name, tensor in tensors.items():
         if not re.match(dropped, name):
             for pattern, replacement in rules:
                 name = re.sub(pattern, replacement, name)
-            renamed[name] = tensor
-    return renamed
+            kept[name] = tensor
+    return kept
 
 
-def _load(module: nn.Module, tensors: Tensors, source: PathLike, kept: tuple[str, ...] = ()) -> None:
+def load_tensors(module: nn.Module, tensors: Tensors, source: PathLike, kept: tuple[str, ...] = ()) -> None:
     """Tensors whose names start with one of `kept` stay as they are."""
     own = module.state_dict()
     tensors = {name: each for name, each in own.items() if name.startswith(kept) or name.endswith(COUNTER)} | tensors
@@ -152,6 +155,6 @@ def _load(module: nn.Module, tensors: Tensors, source: PathLike, kept: tuple[str
     module.load_state_dict(tensors)
 
 
-def _record(source: PathLike, licence: str) -> Weights:
+def record(source: PathLike, licence: str) -> Weights:
     """A bundle travels, so it names a file without the folders above it."""
     return Weights(origin=Path(source).name if Path(source).exists() else str(source), licence=licence)

@@ -83,6 +83,8 @@ class Cells:
 
 
 class InstanceTask(Task[InstanceTargets]):
+    unit = "an instance"
+
     def __init__(
         self, config: CondInstConfig, settings: InstanceLoss, knowledge: Knowledge, gammas: Sequence[float] = ()
     ) -> None:

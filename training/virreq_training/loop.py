@@ -22,12 +22,16 @@ from virreq_sdk.arrays import Pixels
 from virreq_sdk.errors import DeviceError, InputError, VirreqError
 from virreq_sdk.files import PathLike
 from virreq_training.batches import Batch, Draws, batches
+from virreq_training.boundaries import BoundaryTask
+from virreq_training.bpr import BprConfig
 from virreq_training.checkpoint import Checkpoint
 from virreq_training.data import Material
 from virreq_training.instances import InstanceTask
 from virreq_training.learner import Learner
+from virreq_training.proposals import ProposalTask
 from virreq_training.recipe import Recipe
 from virreq_training.regions import RegionTask
+from virreq_training.san import SanConfig
 from virreq_training.segformer import SegFormerConfig
 from virreq_training.state import Progress, load_state, save_state
 from virreq_training.task import Task
@@ -68,9 +72,7 @@ def train(
     if not resuming and (out / CHECKPOINT).exists():
         raise InputError(f"{out / CHECKPOINT} exists, without a state to resume from: choose another --out")
     if not any(task.teaches(each.dataset.tree(each.index)) for each in material.training):
-        wanted = "a mask" if isinstance(task, RegionTask) else "an instance"
-        names = ", ".join(list(task.lexicon.numbers)[:5])
-        raise InputError(f"no training image has {wanted} of the labels ({names}): check the dataset and its knowledge")
+        raise InputError(f"no training image has {task.wanted}: check the dataset and its knowledge")
     accelerator = _accelerator(device, recipe.precision)
     if recipe.batch % accelerator.num_processes:
         raise InputError(f"a batch of {recipe.batch} cannot be shared by {accelerator.num_processes} processes")
@@ -81,6 +83,10 @@ def train(
 def task_of(recipe: Recipe, material: Material) -> Task[Any]:
     if isinstance(recipe.network, SegFormerConfig):
         return RegionTask(recipe.network, recipe.regions, material.knowledge)
+    if isinstance(recipe.network, SanConfig):
+        return ProposalTask(recipe.network, recipe.san, material.knowledge)
+    if isinstance(recipe.network, BprConfig):
+        return BoundaryTask(recipe.network, recipe.boundaries, material.knowledge)
     return InstanceTask(recipe.network, recipe.instances, material.knowledge, recipe.gammas)
 
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFlo
 from virreq_sdk.errors import InputError, MissingFileError, first_fault
 from virreq_sdk.files import PathLike, read_text
 from virreq_sdk.sizing import MAX_SIDE, MIN_SIDE, SIDE_MULTIPLE
+from virreq_training.adapter import Adaptable
 from virreq_training.checkpoint import Config
 
 FORMAT_VERSION = 1
@@ -28,7 +29,7 @@ class Start(Section):
     """The weights to start from."""
 
     weights: str
-    layout: Literal["encoder", "condinst", "checkpoint"] = "encoder"
+    layout: Literal["encoder", "condinst", "san", "checkpoint"] = "encoder"
     licence: str = "see the weights' source"
 
 
@@ -42,6 +43,9 @@ class Source(Section):
     knowledge: str | None = None
     exhaustive: bool = False  # what its masks leave uncovered of a scene is none of its labels, whatever its format
     keep: tuple[Share, ...] = ()  # the share of masks that stay on each level: the paper's incomplete annotation
+    without: tuple[str, ...] = ()  # label paths such as car/wheel: it is read as if labelled before they were added
+    shots: int | None = Field(default=None, ge=1)  # only so many images for each label that earlier datasets lack
+    repeat: int = Field(default=1, ge=1, le=10_000)  # how often an epoch shows each image
 
 
 class Augmentation(Section):
@@ -71,18 +75,31 @@ class InstanceLoss(Section):
     masks: int = Field(default=500, ge=1)  # the most positive cells of an image whose masks are trained
 
 
+class SanLoss(Section):
+    points: int = Field(default=12_544, ge=4)  # at which a mask is compared
+    stride: Literal[1, 2, 4, 8] = 1  # of the true masks
+    clip_rate: NonNegativeFloat = 0.0  # the share of the rate at which CLIP's image encoder trains
+    clip_positions: bool = True  # whether its position embedding trains, which takes gradients through all of it
+
+
+class BoundaryLoss(Section):
+    patches: int = Field(default=8, ge=1)  # of each image
+    cells: tuple[PositiveFloat, PositiveFloat] = (2.0, 14.0)  # in pixels: how coarse the spoilt masks are
+
+
 class Optimiser(Section):
     kind: Literal["adamw", "sgd"] = "adamw"
     rate: PositiveFloat = 6e-5
     head_factor: PositiveFloat = 10.0  # on the rate of all but the encoder
     weight_decay: NonNegativeFloat = 0.01
     warm_up: Share = 0.01  # of the run
-    drops: tuple[Share, ...] | None = None  # where in the run the rate falls to a tenth. Without, it falls linearly
+    drops: tuple[Share, ...] | None = None  # where in the run the rate falls to a tenth. Without, it falls steadily
+    power: PositiveFloat = 1.0  # of that steady fall
     clip: PositiveFloat | None = None  # the gradient's greatest norm
 
     def factor(self, done: float, step: float) -> float:
         """On the rate, with the share `done` of the run behind, for a step that takes the share `step`."""
-        decay = 1 - done if self.drops is None else 0.1 ** sum(done >= drop for drop in self.drops)
+        decay = (1 - done) ** self.power if self.drops is None else 0.1 ** sum(done >= drop for drop in self.drops)
         return decay * (min(1.0, (done + step) / self.warm_up) if self.warm_up else 1.0)
 
 
@@ -97,6 +114,8 @@ class Recipe(Section):
     augmentation: Augmentation = Augmentation()
     regions: RegionLoss = RegionLoss()
     instances: InstanceLoss = InstanceLoss()
+    san: SanLoss = SanLoss()
+    boundaries: BoundaryLoss = BoundaryLoss()
     optimiser: Optimiser = Optimiser()
     frozen: tuple[str, ...] = ()  # modules of the encoder
     frozen_norms: Literal["none", "encoder", "all"] = "none"
@@ -115,7 +134,14 @@ class Recipe(Section):
     def _ends(self) -> "Recipe":
         if self.steps is None and self.minutes is None:
             raise ValueError("give steps or minutes, so that the run ends")
+        if self.adapting and not (self.start and self.start.layout == "checkpoint"):
+            raise ValueError("an adapter goes on a trained network: set start to {weights: FILE, layout: checkpoint}")
         return self
+
+    @property
+    def adapting(self) -> bool:
+        """Whether only an adapter trains."""
+        return isinstance(self.network, Adaptable) and self.network.adapter is not None
 
     @classmethod
     def load(cls, source: PathLike, changes: Iterable[str] = ()) -> "Recipe":

@@ -1,6 +1,7 @@
 """Type-I training: on every level, a softmax over "others" and the labels that the annotator was asked."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
@@ -25,9 +26,12 @@ from virreq_training.augment import View
 from virreq_training.data import asked_labels
 from virreq_training.recipe import Level, RegionLoss
 from virreq_training.segformer import SegFormer, SegFormerConfig
-from virreq_training.task import Lexicon, Run, Task, Total
+from virreq_training.task import Lexicon, Run, Targets, Task, Total
+from virreq_training.text import BARE_NAMES, TextModel
 
 COARSE = 8  # the stride at which a crop's classes are counted
+
+Ask = Callable[[Node, Sequence[str]], Scores]
 
 
 class Lesson(NamedTuple):
@@ -46,20 +50,52 @@ class RegionTargets(NamedTuple):
     weights: Tensor  # (lessons,)
 
 
-class RegionTask(Task[RegionTargets]):
-    def __init__(self, config: SegFormerConfig, settings: RegionLoss, knowledge: Knowledge) -> None:
-        self.config, self.settings, self.knowledge = config, settings, knowledge
-        self.lexicon = Lexicon(concept for _, concepts in knowledge.levels() for concept in concepts)
+class TypeITask(Task[Targets]):
+    def __init__(self, knowledge: Knowledge, text: TextModel = BARE_NAMES) -> None:
+        self.knowledge = knowledge
+        self.lexicon = Lexicon((concept for _, concepts in knowledge.levels() for concept in concepts), text)
         self.children = Vocabulary(knowledge).children
         self.channels = {
             tuple(map(spoken, path)): {spoken(name): 1 + self.lexicon.number(name) for name in names}
             for path, names in self.children.items()
         }
-        depth = 1 + max(map(len, self.children))
-        self.levels = [settings.levels[min(level, len(settings.levels) - 1)] for level in range(depth)]
 
     def teaches(self, tree: Scene) -> bool:
         return bool(self._known(tree, [child.label for child in tree.children]))
+
+    @abstractmethod
+    def asker(self, run: Run, photo: Photo) -> Ask:
+        """Runs the network on a photo, to answer requests as the SDK would."""
+
+    def validate(self, run: Run, truths: Iterable[Scene]) -> dict[str, float]:
+        """The SDK's mIoU. Parts are asked of the regions that the network itself found."""
+        scorer = Scorer(self.knowledge, instances=False, metrics=["iou"])
+        for truth in truths:
+            assert truth.photo
+            prediction = Scene(truth.box.size)
+            self._decompose(prediction, self.asker(run, truth.photo))
+            scorer.add(truth, prediction)
+        return {f"mIoU level {level}": value for level, value in scorer.scores().miou.items() if value is not None}
+
+    def _decompose(self, node: Node, ask: Ask) -> None:
+        if names := self.children.get(node.path):
+            masks = partition(ask(node, names), node.shape)
+            for index, name in enumerate(names):
+                if mask := masks.get(index):
+                    self._decompose(node.add(mask, name, "region"), ask)
+
+    def _known(self, node: Node, labels: Iterable[str]) -> dict[str, int]:
+        """The channels of those labels that the knowledge base has under this node."""
+        channels = self.channels.get(tuple(map(spoken, node.path)), {})
+        return {label: channels[spoken(label)] for label in labels if spoken(label) in channels}
+
+
+class RegionTask(TypeITask[RegionTargets]):
+    def __init__(self, config: SegFormerConfig, settings: RegionLoss, knowledge: Knowledge) -> None:
+        super().__init__(knowledge)
+        self.config, self.settings = config, settings
+        depth = 1 + max(map(len, self.children))
+        self.levels = [settings.levels[min(level, len(settings.levels) - 1)] for level in range(depth)]
 
     def suits(self, tree: Scene, view: View) -> bool:
         if self.settings.max_share == 1 or len(tree.children) < 2:
@@ -109,11 +145,6 @@ class RegionTask(Task[RegionTargets]):
                 yield Lesson(whole, rivals, weight=level.unlabelled)
             yield from (Lesson(mask, rivals, answer) for mask, answer in masks)
 
-    def _known(self, node: Node, labels: Iterable[str]) -> dict[str, int]:
-        """The channels of those labels that the knowledge base has under this node."""
-        channels = self.channels.get(tuple(map(spoken, node.path)), {})
-        return {label: channels[spoken(label)] for label in labels if spoken(label) in channels}
-
     def forward(self, network: SegFormer, images: Tensor, embeddings: Tensor) -> Tensor:
         logits: Tensor = network(images, embeddings)
         return logits
@@ -140,15 +171,13 @@ class RegionTask(Task[RegionTargets]):
             losses[f"level {depth}"] = level.weight * (errors * weight).sum() / count
         return losses
 
-    def validate(self, run: Run, truths: Iterable[Scene]) -> dict[str, float]:
-        """The SDK's mIoU. Parts are asked of the regions that the network itself found."""
-        scorer = Scorer(self.knowledge, instances=False, metrics=["iou"])
-        for truth in truths:
-            assert truth.photo
-            prediction = Scene(truth.box.size)
-            self._decompose(prediction, self._logits(run, truth.photo))
-            scorer.add(truth, prediction)
-        return {f"mIoU level {level}": value for level, value in scorer.scores().miou.items() if value is not None}
+    def asker(self, run: Run, photo: Photo) -> Ask:
+        logits = self._logits(run, photo)
+
+        def ask(node: Node, names: Sequence[str]) -> Scores:
+            return Scores(logits[[0, *self._known(node, names).values()]], (OTHERS, *range(len(names))), photo.box)
+
+        return ask
 
     def _logits(self, run: Run, photo: Photo) -> Floats:
         config = self.config
@@ -159,14 +188,6 @@ class RegionTask(Task[RegionTargets]):
             sums[(slice(None), *box.slices())] += run(pixels)[0].cpu().numpy()
             counts[box.slices()] += 1
         return sums / counts
-
-    def _decompose(self, node: Node, logits: Floats) -> None:
-        if names := self.children.get(node.path):
-            maps = logits[[0, *self._known(node, names).values()]]
-            masks = partition(Scores(maps, (OTHERS, *range(len(names))), node.scene.box), node.shape)
-            for index, name in enumerate(names):
-                if mask := masks.get(index):
-                    self._decompose(node.add(mask, name, "region"), logits)
 
 
 def _balanced(counts: Tensor, power: float) -> Tensor:

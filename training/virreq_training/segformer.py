@@ -5,12 +5,13 @@ from itertools import pairwise
 from typing import Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, normalize, pad
 
 from virreq_sdk.models.segformer import Windows
 from virreq_sdk.sizing import Sizing
+from virreq_training.adapter import Adaptable, adapter_of
 from virreq_training.encoders import Encoder, EncoderName, conv_norm_relu
 from virreq_training.text import TEXT_WIDTH
 
@@ -18,10 +19,8 @@ STAGE_STRIDES = (4, 8, 16, 32)
 TEMPERATURE = 0.07
 
 
-class SegFormerConfig(BaseModel):
+class SegFormerConfig(Adaptable):
     """The defaults are the paper's for Cityscapes."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     family: Literal["segformer"] = "segformer"
     encoder: EncoderName = "mit_b0"
@@ -76,6 +75,7 @@ class SegFormer(nn.Module):
             layers += [layer, nn.ReLU()]
         self.text_projection = nn.Sequential(*layers[:-1])
         self.log_scale = nn.Parameter(torch.tensor(-math.log(TEMPERATURE)))
+        self.adapter = adapter_of(config, config.channels)
 
     def forward(self, images: Tensor, embeddings: Tensor) -> Tensor:
         """(batch, 1 + labels, rows, columns) logits for (labels, 512) unit embeddings. "Others" is first, and 0."""
@@ -84,8 +84,8 @@ class SegFormer(nn.Module):
 
     def features(self, images: Tensor) -> Tensor:
         """(batch, channels, rows, columns), not yet of unit length. `Encoder` says what images are."""
-        features: Tensor = self.decoder(self.encoder(images))
-        return features
+        features: Tensor = self.adapter(self.decoder(self.encoder(images)).permute(0, 2, 3, 1))
+        return features.permute(0, 3, 1, 2)
 
     def queries(self, embeddings: Tensor) -> Tensor:
         """(labels, channels) vectors whose products with unit features are the logits."""

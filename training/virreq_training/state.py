@@ -13,6 +13,7 @@ from virreq_sdk.bundle import Weights
 from virreq_sdk.errors import InputError
 from virreq_sdk.files import write_file
 from virreq_training.checkpoint import HEADER, check_tensors
+from virreq_training.recipe import Recipe
 
 FORMAT_VERSION = 1
 
@@ -48,13 +49,13 @@ def load_state(path: Path, recipe: dict[str, Any], network: nn.Module, optimiser
             if (version := _Version.model_validate_json(text).format_version) > FORMAT_VERSION:
                 raise InputError(f"{path} has format version {version}, newer than this virreq reads: upgrade it")
             progress = Progress.model_validate_json(text)
+            old = Recipe.model_validate(progress.recipe).model_dump(mode="json")  # with the settings added since
             for key in file.keys():  # noqa: SIM118
                 owner, _, name = key.partition("/")
                 groups.setdefault(owner, {})[name] = file.get_tensor(key)
     except (safetensors.SafetensorError, ValidationError):
         raise InputError(f"{path} is damaged: start a new run from the checkpoint beside it") from None
 
-    old = progress.recipe
     if (old["network"], old["optimiser"]["kind"]) != (recipe["network"], recipe["optimiser"]["kind"]):
         raise InputError(f"the run in {path.parent} has another network or kind of optimiser: choose another --out")
     if changed := [key for key in recipe if recipe[key] != old.get(key)]:

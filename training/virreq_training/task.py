@@ -13,7 +13,7 @@ from virreq_sdk.knowledge import Concept, Knowledge
 from virreq_sdk.labels import spoken
 from virreq_sdk.tree import Scene
 from virreq_training.augment import View
-from virreq_training.text import embed
+from virreq_training.text import BARE_NAMES, TextModel, embed
 
 Targets = TypeVar("Targets")
 Total = Callable[[Tensor], Tensor]  # the sum of a count over all processes
@@ -23,12 +23,14 @@ Run = Callable[[Pixels], Any]  # the task's `forward` on one image, without grad
 class Lexicon:
     """The labels that a network is scored against. It reads only their text, so one name is one label on any level."""
 
-    def __init__(self, concepts: Iterable[Concept]) -> None:
+    def __init__(self, concepts: Iterable[Concept], text: TextModel = BARE_NAMES) -> None:
+        self.text = text
         groups: dict[str, dict[str, None]] = {}
         for concept in concepts:
             groups.setdefault(spoken(concept.label.name), {}).update(dict.fromkeys(concept.label.wordings))
         self.numbers = {name: number for number, name in enumerate(groups)}
         self.wordings = [list(group) for group in groups.values()]
+        self.every = tuple(wording for group in self.wordings for wording in group)
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -37,10 +39,11 @@ class Lexicon:
         return self.numbers[spoken(label)]
 
     def embeddings(self, turn: int = 0) -> Tensor:
-        """(labels, 512). A label's synonyms take turns, so that each of them is learnt."""
-        every = tuple(wording for group in self.wordings for wording in group)
+        """(labels, width). A label's synonyms take turns, so that each of them is learnt."""
+        if not self.wordings:
+            return torch.empty(0)
         counts = torch.tensor([len(group) for group in self.wordings])
-        return embed(every)[counts.cumsum(0) - counts + turn % counts]
+        return embed(self.every, self.text)[counts.cumsum(0) - counts + turn % counts]
 
 
 class Task(ABC, Generic[Targets]):
@@ -48,6 +51,12 @@ class Task(ABC, Generic[Targets]):
 
     lexicon: Lexicon
     knowledge: Knowledge
+    unit = "a mask"
+
+    @property
+    def wanted(self) -> str:
+        """What a tree needs, to teach anything."""
+        return f"{self.unit} of the labels ({', '.join(list(self.lexicon.numbers)[:5])})"
 
     @abstractmethod
     def teaches(self, tree: Scene) -> bool:
@@ -59,6 +68,10 @@ class Task(ABC, Generic[Targets]):
 
     @abstractmethod
     def targets(self, tree: Scene, view: View, random: np.random.Generator) -> Targets: ...
+
+    def inputs(self, pixels: Pixels, targets: Targets) -> Pixels:
+        """What the network sees of a view: (..., height, width, channels)."""
+        return pixels
 
     @abstractmethod
     def forward(self, network: Any, images: Tensor, embeddings: Tensor) -> Any: ...

@@ -8,6 +8,7 @@ from typing import Any
 from virreq_sdk.backends import Backend
 from virreq_sdk.bundle import FamilyEntry
 from virreq_sdk.errors import BundleError
+from virreq_sdk.models import bpr
 from virreq_sdk.models.base import Effort, Family, TypeI, TypeII
 from virreq_sdk.texts import Texts
 
@@ -19,7 +20,9 @@ def open_families(backend: Backend, effort: Effort) -> tuple[TypeI[Any], TypeII[
     type1, type2 = (_family_class(entry)(entry, backend, texts, effort) for entry in (manifest.type1, manifest.type2))
     if not (isinstance(type1, TypeI) and isinstance(type2, TypeII)):
         raise backend.bundle.damaged("its families answer the wrong types of request")
-    return type1, type2
+    if manifest.refiner and manifest.refiner.family != bpr.NAME:
+        raise BundleError(f"the bundle needs the refiner {manifest.refiner.family!r}: upgrade virreq")
+    return type1, bpr.Refined(type2, manifest.refiner) if manifest.refiner else type2
 
 
 def _family_class(entry: FamilyEntry) -> type[Family]:

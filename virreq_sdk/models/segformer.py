@@ -1,6 +1,5 @@
 """The paper's Type-I family. An image is encoded once, and a label's map is its query times the cells' features."""
 
-import math
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from itertools import product
@@ -15,7 +14,8 @@ from virreq_sdk.geometry import Box, Size
 from virreq_sdk.images import Photo
 from virreq_sdk.labels import Label, LabelPath
 from virreq_sdk.models.base import Question, TypeI
-from virreq_sdk.partition import OTHERS, Scores, argmax
+from virreq_sdk.models.cells import around, leading_scores, stretched
+from virreq_sdk.partition import Scores
 from virreq_sdk.sizing import MIN_SIDE, SIDE_MULTIPLE, Sizing
 
 IMAGE_GRAPH, QUERY_GRAPH, SCORE_GRAPH = "segformer.image", "segformer.queries", "segformer.scores"
@@ -50,8 +50,7 @@ class Settings(BaseModel):
 
     def inputs(self, photo: Photo) -> dict[Box, Pixels]:
         """The image graph's inputs, by the cells that each one covers."""
-        sides = (round(side / SIDE_MULTIPLE) * SIDE_MULTIPLE for side in self.sizing.scaled(photo.box.size))
-        whole = Box(0, 0, *(max(MIN_SIDE, side) for side in sides))
+        whole = Box(0, 0, *stretched(self.sizing, photo.box.size))
         pixels = photo.resized(whole.size)
         return {
             Box(*(edge // self.stride for edge in box)): np.ascontiguousarray(pixels[box.slices()])
@@ -82,21 +81,15 @@ class SegFormer(TypeI[Features]):
         return Features(photo.box, reduce(or_, inputs), windows)
 
     def scores(self, handle: Features, question: Question) -> Scores:
-        cells, window = _around(handle, question.within.box)
-        labels = [OTHERS] * question.others
-        maps: Floats = np.zeros((len(labels), *cells.shape), np.float32)
-        for start in range(0, len(question.labels), MAX_QUERIES):
-            if start:  # memory stays bounded, since few of so many labels lead anywhere
-                leaders = np.union1d(argmax(maps), [0])
-                labels, maps = [labels[index] for index in leaders], maps[leaders]
-            batch = question.labels[start : start + MAX_QUERIES]
-            labels += range(start, start + len(batch))
-            maps = np.stack([*maps, *self._label_maps(handle, list(batch), cells)])
-        return Scores(maps, tuple(labels), window)
+        cells, window = around(question.within.box, handle.image, handle.cells)
+        others, labels = np.zeros(cells.shape, np.float32) if question.others else None, list(question.labels)
+        return leading_scores(
+            others, len(labels), lambda some: self._label_maps(handle, labels[some], cells), MAX_QUERIES, window
+        )
 
     def evidence(self, handle: Features, question: Question) -> Scores:
         """The logit of "others" is 0, so a label's own is its log-odds against them."""
-        cells, window = _around(handle, question.within.box)
+        cells, window = around(question.within.box, handle.image, handle.cells)
         maps = np.stack(self._label_maps(handle, list(question.labels), cells))
         return Scores(maps, tuple(range(len(maps))), window)
 
@@ -124,14 +117,6 @@ class SegFormer(TypeI[Features]):
             total[(slice(None), *box.slices())] += logits.reshape(-1, *box.shape)
             count[box.slices()] += 1
         return [each / count for each in total]  # arrays of their own, so that the cache can let go of one
-
-
-def _around(handle: Features, box: Box) -> tuple[Box, Box]:
-    """The cells that the pixels of a box read, and the window of the image that they cover."""
-    across, down = (pixels / cells for pixels, cells in zip(handle.image.size, handle.cells.size, strict=True))
-    inner = Box(int(box.x0 / across), int(box.y0 / down), math.ceil(box.x1 / across), math.ceil(box.y1 / down))
-    cells = inner.grown(1, 1) & handle.cells
-    return cells, Box(*(round(edge * scale) for edge, scale in zip(cells, (across, down) * 2, strict=True)))
 
 
 FAMILY = SegFormer

@@ -1,0 +1,7 @@
+# A small refiner of outlines for a CPU.
+network: {family: bpr, width: 16, side: 64, sizing: {short_side: 512, long_side: 768}}
+augmentation: {crop: [384, 384], scales: [0.7, 1.2], jitter: 0.5}
+optimiser: {rate: 4.0e-3, head_factor: 1, weight_decay: 0.05, warm_up: 0.03, clip: 5}
+steps: 3000
+batch: 4
+validate_every: 1000
