@@ -36,7 +36,7 @@ class Folder:
 
     def json_with(self, *words: str) -> list[Path]:
         """The JSON files that hold all these keys or values, found without parsing them."""
-        return [path for path in self.ending(".json") if _holds(path, words)]
+        return [path for path in self.ending(".json") if holds(path, words)]
 
     def near(self, *names: str) -> Path | None:
         """A file that describes the whole dataset. It may lie one folder up, since a split can be the source."""
@@ -125,7 +125,8 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).lower()
 
 
-def _holds(path: Path, words: Iterable[str]) -> bool:
+def holds(path: Path, words: Iterable[str]) -> bool:
+    """Whether a JSON file has all these keys or values."""
     if not path.stat().st_size:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
