@@ -43,7 +43,7 @@ class Api(Contender):
         with self.recognizer.parse(photo, Knowledge(things, stuff)) as scene:
             folder = _new_folder(self.scratch)
             scene.save(folder / "tree.json")
-            scene.render().save(folder / "tree.png")
+            scene.render().save(folder / "tree.png", compress_level=1)  # as the command does
             return sum(node.kind == "instance" for node in scene.walk())
 
     # These three import late, so that start-up does not pay for them.

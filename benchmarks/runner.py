@@ -51,6 +51,7 @@ USUAL = {
 }
 SECTIONS = USUAL | {  # these run only if they are named
     "export": function("exporting", "export"),
+    "san": script("san"),
     "batch": script("batch"),
     "metrics": script("metrics"),
     "service": script("service"),

@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 from benchmarks.peers.stock import stock_model
-from virreq_export.untrained import CONFIGS, named_config, untrained
+from virreq_export.untrained import named_config, untrained
 from virreq_sdk.files import new_folder
 
 
@@ -20,7 +20,8 @@ def main() -> None:
     warnings.simplefilter("ignore")
     with new_folder(options.folder) as folder:
         if options.networks:
-            for name, family in zip(options.networks.split("+"), CONFIGS, strict=True):
+            for name in options.networks.split("+"):
+                family = name.partition("-")[0]
                 untrained(named_config(name, family)).save(folder / f"{family}.safetensors")
         for name in options.models:
             stock_model(name, folder).export(folder / f"{name}.onnx")

@@ -20,7 +20,9 @@ MODELS = TEXT, CELLS, SAM_IMAGE, SAM_CLICK = "clip-vit-b-16.text", "cells", "sam
 SCENE_PATCHES, PART_PATCHES, FINER = 600, 320, 1.4  # CLIP's patches, and DINOv2's cells along a side for each
 SAM_SIDE, SAM_GRID, CONTEXT = 1024, 256, 77
 BACKGROUNDS = ["background", "building", "ground", "tree", "grass", "water", "ceiling", "curtain", "cloth", "wood"]
-MIN_DEPTH, MAX_MISSES = 2, 5  # a region is clicked until what is left is thinner, or so many clicks in a row fail
+# Both are high, so that the peers lose no time on specks that virreq would not have taken for instances.
+MIN_DEPTH = 8  # in SAM's cells: what is left of a region is not clicked if it is thinner than twice this
+MIN_SHARE = 0.05  # of the image, for an instance
 
 Array = Any
 Window = tuple[slice, slice]
@@ -47,7 +49,8 @@ class Glue(Contender):
     def clicks(self, points: list[Point], label: str) -> int:
         height, width = self.image.shape[:2]
         for x, y in points:
-            self.instance = self._full_size(self._click(x / width, y / height))
+            logits, ratings = self._click(x / width, y / height)
+            self.instance = self._full_size(logits[ratings.argmax()])
         return len(points)
 
     def parts(self, labels: list[str], parent: str = "person") -> int | None:
@@ -122,27 +125,29 @@ class Glue(Contender):
         winners, found = _winners(np.dstack([scores[..., : len(labels)], others]), self.image.shape[:2])
         return ((labels[index], winners == index) for index in found if index < len(labels))
 
-    def _click(self, x: float, y: float) -> Array:
-        """The logits of the mask that SAM rates highest, for a place between 0 and 1."""
+    def _click(self, x: float, y: float) -> tuple[Array, Array]:
+        """The logits of SAM's masks for a place between 0 and 1, and how it rates them."""
         if not self.sam_features:
             self.sam_features = self.model(SAM_IMAGE)({"pixels": _resized(self.image, (SAM_SIDE, SAM_SIDE))})
         answer = self.model(SAM_CLICK)({**self.sam_features, "point": np.array([x, y], np.float32) * SAM_SIDE})
-        return np.asarray(answer["masks"])[np.asarray(answer["ious"]).argmax()]
+        return np.asarray(answer["masks"]), np.asarray(answer["ious"])
 
     def _instances(self, region: Array, taken: Array) -> Iterator[Array]:
-        """Click the deepest point of what is left of a region, over and over. `taken` gains each instance."""
+        """Click the deepest point of what is left of a region, and take the mask that fits it best. `taken` grows."""
         region = cv2.resize(region.view(np.uint8), (SAM_GRID, SAM_GRID), interpolation=cv2.INTER_NEAREST) > 0
-        left, misses = (region & ~taken).view(np.uint8), 0
-        while misses < MAX_MISSES:
-            depths = cv2.distanceTransform(np.pad(left, 1), cv2.DIST_L2, 3)[1:-1, 1:-1]
+        left = region & ~taken
+        while True:
+            depths = cv2.distanceTransform(np.pad(left, 1).view(np.uint8), cv2.DIST_L2, 3)[1:-1, 1:-1]
             _, depth, _, (x, y) = cv2.minMaxLoc(depths)
             if depth < MIN_DEPTH:
                 return
-            logits = np.where(taken, -10, self._click((x + 0.5) / SAM_GRID, (y + 0.5) / SAM_GRID))
-            cv2.circle(left, (x, y), int(depth), 0, -1)
-            mask, misses = logits > 0, misses + 1
-            if (mask & region).sum() > max(10, mask.sum() / 2):
-                taken[mask], left[mask], misses = True, 0, 0
+            offered = np.where(taken, -10, self._click((x + 0.5) / SAM_GRID, (y + 0.5) / SAM_GRID)[0])
+            logits = max(offered, key=lambda each: ((each > 0) & left).sum() / ((each > 0) | left).sum())
+            mask = logits > 0
+            left &= ~mask
+            cv2.circle(left.view(np.uint8), (x, y), int(depth), 0, -1)
+            if (mask & region).sum() > max(MIN_SHARE * mask.size, mask.sum() / 2):
+                taken |= mask
                 yield logits
 
     def _full_size(self, logits: Array) -> Array:
