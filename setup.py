@@ -27,7 +27,7 @@ SUPERVISION = ["supervision>=0.34"]  # older ones bring an OpenCV wheel of their
 TOOLS = [
     *("playwright>=1.50", "schemathesis>=4.0", "requests"),
     *("pytest>=8", "hypothesis>=6.100", "ruff>=0.12", "mypy>=1.16", "types-PyYAML"),
-    *("psutil", "pillow-heif", "tifffile", "scikit-learn", "hotcoco>=1.3"),
+    *("psutil", "pillow-heif", "tifffile", "scikit-learn", "hotcoco>=1.3", "matplotlib"),
     # These compile the kernels and build the engines without a GPU.
     *(f"{package}; sys_platform == 'linux'" for package in NVRTC),
     "tensorrt-rtx; sys_platform == 'linux' and platform_machine == 'x86_64'",

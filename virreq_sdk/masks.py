@@ -13,6 +13,8 @@ from virreq_sdk.arrays import Bools, Floats, Pixels
 from virreq_sdk.errors import InputError
 from virreq_sdk.geometry import NO_BOX, Box, Point, Size
 
+CELL_SAMPLES = 16  # along a side of a cell, at least: more pixels would hardly change its share
+
 
 @dataclass(frozen=True, eq=False)
 class Mask:
@@ -67,7 +69,9 @@ class Mask:
         """The share of each cell that the mask covers, on a grid of `size` laid over the window."""
         if self.fills(window):
             return np.ones(size[::-1], np.float32)
-        shares = cv2.resize(self.pixels(window).view(np.uint8) * np.uint8(255), size, interpolation=cv2.INTER_AREA)
+        step = max(1, min(window.width // size[0], window.height // size[1]) // CELL_SAMPLES)
+        sample = self.pixels(window)[step // 2 :: step, step // 2 :: step]
+        shares = cv2.resize(sample.view(np.uint8) * np.uint8(255), size, interpolation=cv2.INTER_AREA)
         return shares.astype(np.float32) / 255
 
     def fills(self, box: Box) -> bool:

@@ -203,6 +203,7 @@ def redo(service: Served, scene: str) -> SceneView:
 def get_tree(service: Served, scene: str) -> Response:
     """The file that `scene.save` writes."""
     with service.holding(scene) as session:
+        session.photo()  # for the hash of its pixels
         return _json(tree_file.to_dict(session.scene))
 
 

@@ -48,7 +48,10 @@ class Session:
         self.taught = self.deleted = False
         self._slots: dict[LabelPath | int, int] = {}  # places in the palette
         self._drawn: dict[int, tuple[Mask, RunLengths, Point]] = {}  # by node id, so that a click encodes one mask
-        scene.image_record = tree_file.ImageRecord(**tree_file.to_dict(scene)["image"] | {"name": self.name})
+        # The pixels' hash waits for a download of the tree, since it takes a full decoding of a large JPEG.
+        assert scene.photo
+        (width, height), digest = scene.box.size, scene.photo.file_sha256
+        scene.image_record = tree_file.ImageRecord(name=self.name, width=width, height=height, file_sha256=digest)
         self._take(scene)
 
     def _take(self, scene: Scene) -> None:
