@@ -3,18 +3,22 @@
 The tree, the knowledge base and the lessons have theirs in test_tree.py, test_knowledge.py and test_teaching.py.
 """
 
+import functools
 import hashlib
 import json
 import lzma
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from hypothesis import given
 
 from tests.bundles import load_untrained
-from tests.shapes import noise, snapshot
-from virreq_sdk import BundleError, InputError, Knowledge
+from tests.shapes import noise, snapshot, with_one_change
+from virreq_sdk import BundleError, InputError, Knowledge, VirreqError
+from virreq_sdk.backends import cpu
 from virreq_sdk.bundle import MANIFEST, Bundle
 from virreq_sdk.teaching.storage import read_lessons
 from virreq_training.checkpoint import Checkpoint
@@ -84,3 +88,38 @@ def test_lessons_that_were_cut_short_get_one_line(length, recognizer, tmp_path):
     manifest.save(tmp_path)
     with pytest.raises(BundleError, match=r"the lessons .* cannot be used"):
         read_lessons(Bundle(tmp_path))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_manifest_that_an_editor_saved_opens(encoding, tmp_path):
+    (tmp_path / MANIFEST).write_text((SAMPLES / MANIFEST).read_text(), encoding, newline="\r\n")
+    assert Bundle(tmp_path).manifest == Bundle(SAMPLES).manifest
+
+
+def test_a_manifest_with_any_value_changed_answers_or_is_refused(tiny_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "CpuGraph", functools.cache(cpu.CpuGraph))
+    manifest = json.loads((tiny_bundle / MANIFEST).read_text())
+    folder = linked_copy(tiny_bundle, tmp_path / "bundle", manifest)
+
+    @given(with_one_change(manifest))
+    def check(changed):
+        (folder / MANIFEST).write_text(json.dumps(changed))
+        with suppress(VirreqError):
+            assert len(answers(load_untrained(folder))) > 1
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("templates", [], "templates: List should have at least 1"),
+        ("embeddings", "segformer.scores.fp32.onnx", "holds no embeddings"),
+        ("tokenizer", "segformer.scores.fp32.onnx", "is no tokenizer"),
+    ],
+)
+def test_a_text_encoder_that_cannot_work_is_named(key, value, cause, tiny_bundle, tmp_path):
+    manifest = json.loads((tiny_bundle / MANIFEST).read_text())
+    manifest["text_encoders"]["clip-vit-b-32"][key] = value
+    with pytest.raises(BundleError, match=cause):
+        load_untrained(linked_copy(tiny_bundle, tmp_path / "bundle", manifest)).open(noise(9, 9)).decompose(["okapi"])

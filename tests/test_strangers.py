@@ -1,13 +1,17 @@
 """A stranger's bundle cannot reach outside its folder. test_tree.py has the same for trees."""
 
+import os
+import shutil
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
-from virreq_sdk import BundleError, trtexec
+from tests.bundles import load_untrained
+from virreq_sdk import BundleError, Knowledge, trtexec
 from virreq_sdk.backends.cpu import CpuBackend
-from virreq_sdk.backends.graph_files import for_onnxruntime, self_contained
+from virreq_sdk.backends.graph_files import self_contained
 from virreq_sdk.bundle import Bundle, FamilyEntry, GraphEntry, Manifest
 from virreq_sdk.files import sha256
 
@@ -42,7 +46,7 @@ def test_a_graph_cannot_read_a_file_outside(location, tmp_path, monkeypatch):
     with pytest.raises(BundleError, match=r"(?i)external data|another file"):
         CpuBackend(bundle).run("g")
     monkeypatch.setattr(onnxruntime, "__version__", "1.23.2")
-    for use in (lambda: for_onnxruntime(bundle, "g", "fp32"), lambda: trtexec.commands(bundle)):
+    for use in (lambda: CpuBackend(bundle).run("g"), lambda: trtexec.commands(bundle)):
         with pytest.raises(BundleError, match="keeps weights in another file"):
             use()
 
@@ -59,3 +63,20 @@ def test_a_manifest_cannot_name_a_file_outside(name, tmp_path):
     for use in (lambda: bundle.file(name), lambda: bundle.copy_file(name, tmp_path / "copy")):
         with pytest.raises(BundleError, match="outside its folder"):
             use()
+
+
+def test_a_manifest_is_not_read_or_replaced_through_a_link(tmp_path):
+    manifest = bundle_reading(tmp_path, None).folder / "manifest.json"
+    manifest.symlink_to(manifest.rename(tmp_path / "another.json"))
+    with pytest.raises(BundleError, match="outside its folder"):
+        Bundle(manifest.parent)
+
+
+def test_embeddings_are_not_written_through_a_link(tiny_bundle, tmp_path):
+    first, second = (shutil.copytree(tiny_bundle, tmp_path / name, copy_function=os.link) for name in "ab")
+    load_untrained(first).embed(Knowledge("okapi"))
+    (tmp_path / "private").write_bytes(PRIVATE)
+    (second / next(first.glob("embeddings.*")).name).symlink_to("../private")
+    with pytest.raises(BundleError, match="outside its folder"):
+        load_untrained(second).embed(Knowledge("okapi"))
+    assert (tmp_path / "private").read_bytes() == PRIVATE

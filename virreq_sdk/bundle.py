@@ -5,13 +5,14 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
-from virreq_sdk.errors import BundleError, first_fault
-from virreq_sdk.files import PathLike, inside, sha256, write_file
+from virreq_sdk.errors import BundleError, InputError, first_fault
+from virreq_sdk.files import PathLike, inside, read_text, sha256, write_file
 
 FORMAT_VERSION = 2  # the newest that this reads; only a bundle with a refiner needs more than 1
 MANIFEST = "manifest.json"
+MAX_MANIFEST_BYTES = 20_000_000  # a family's settings may list a whole knowledge base
 
 Shape = tuple[int, ...]
 
@@ -44,7 +45,7 @@ class FamilyEntry(BaseModel):
 
 
 class TextEncoderEntry(BaseModel):
-    templates: list[str]  # a prompt's embedding is the mean over these
+    templates: list[str] = Field(min_length=1)  # a prompt's embedding is the mean over these
     embeddings: str | None = None
     graph: str | None = None
     tokenizer: str | None = None
@@ -80,13 +81,15 @@ class Bundle:
         self.folder = Path(folder).absolute()
         if not (self.folder / MANIFEST).is_file():
             raise BundleError(f"{folder} is not a bundle: it has no {MANIFEST}. Make one with `virreq export`")
-        data = (self.folder / MANIFEST).read_bytes()
         try:
+            data = read_text(self.place(MANIFEST), MAX_MANIFEST_BYTES)
             if (version := _Header.model_validate_json(data).format_version) > FORMAT_VERSION:
                 raise BundleError(f"{folder} has format version {version}, newer than this virreq reads: upgrade it")
             self.manifest = Manifest.model_validate_json(data)
         except ValidationError as error:
             raise self.damaged(f"{MANIFEST}: {first_fault(error)}") from None
+        except InputError as error:
+            raise self.damaged(str(error)) from None
 
     @property
     def trained(self) -> bool:
@@ -109,10 +112,14 @@ class Bundle:
         variants = self.graph(name).variants
         return self.file(variants.get(precision) or variants.get("fp32", f"{name}.onnx"))
 
-    def file(self, name: str) -> Path:
-        path = inside(self.folder, name)
-        if path is None:
+    def place(self, name: str) -> Path:
+        """Where a file is read or written. No name or link leads out of the folder."""
+        if (path := inside(self.folder, name)) is None:
             raise self.damaged(f"{name} lies outside its folder")
+        return path
+
+    def file(self, name: str) -> Path:
+        path = self.place(name)
         if not path.is_file():
             raise self.damaged(f"{name} is missing")
         if sha256(path) != self.manifest.files.get(name):

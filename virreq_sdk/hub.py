@@ -7,7 +7,7 @@ from urllib.parse import quote
 from virreq_sdk.bundle import MANIFEST, Bundle
 from virreq_sdk.default_bundle import default_bundle
 from virreq_sdk.errors import BundleError, require
-from virreq_sdk.files import PathLike, cache_folder, inside
+from virreq_sdk.files import PathLike, cache_folder
 
 _REPOSITORY = re.compile(r"(?P<scheme>hf://)?(?P<id>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?:@(?P<revision>\S+))?", re.ASCII)
 
@@ -44,7 +44,6 @@ def _download(repository: str, revision: str) -> Path:
     fetch(MANIFEST)
     bundle = Bundle(folder)
     for name in bundle.manifest.files:
-        if inside(folder, name) is None:
-            raise bundle.damaged(f"{name} lies outside its folder")
+        bundle.place(name)  # refuses one that leads out of the folder
         fetch(name)
     return folder

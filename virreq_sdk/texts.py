@@ -3,6 +3,7 @@
 import hashlib
 import io
 import threading
+import zipfile
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
@@ -82,7 +83,11 @@ class Texts:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        tokenizer = Tokenizer.from_file(str(self._backend.bundle.file(self._entry.tokenizer or "a tokenizer")))
+        path = self._backend.bundle.file(self._entry.tokenizer or "a tokenizer")
+        try:
+            tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # it raises nothing narrower
+            raise self._backend.bundle.damaged(f"{path.name} is no tokenizer: {error}") from None
         tokenizer.enable_truncation(MAX_TOKENS)
         return tokenizer
 
@@ -90,8 +95,11 @@ class Texts:
 def _read(bundle: Bundle, encoder: str) -> dict[str, Floats]:
     if not (name := bundle.manifest.text_encoders[encoder].embeddings):
         return {}
-    with np.load(bundle.file(name), allow_pickle=False) as stored:
-        return dict(zip(stored["prompts"].tolist(), stored["vectors"], strict=True))
+    try:
+        with np.load(bundle.file(name), allow_pickle=False) as stored:
+            return dict(zip(stored["prompts"].tolist(), stored["vectors"], strict=True))
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):  # NumPy's words would advise unpickling
+        raise bundle.damaged(f"{name} holds no embeddings") from None
 
 
 def _write(bundle: Bundle, encoder: str, new: dict[str, Floats]) -> None:
@@ -103,7 +111,7 @@ def _write(bundle: Bundle, encoder: str, new: dict[str, Floats]) -> None:
     np.savez(buffer, prompts=np.array(list(vectors)), vectors=np.stack(list(vectors.values())))
     digest = hashlib.sha256(buffer.getvalue()).hexdigest()
     entry.embeddings = f"embeddings.{digest[:12]}.npz"
-    write_file(bundle.folder / entry.embeddings, buffer.getvalue())
+    write_file(bundle.place(entry.embeddings), buffer.getvalue())
     manifest.files.pop(old or "", None)
     manifest.files[entry.embeddings] = digest
     manifest.save(bundle.folder)

@@ -10,12 +10,14 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFlo
 from virreq_sdk.errors import InputError, MissingFileError, first_fault
 from virreq_sdk.files import PathLike, read_text
 from virreq_sdk.sizing import MAX_SIDE, MIN_SIDE, SIDE_MULTIPLE
+from virreq_sdk.yaml_text import compose, tidied
 from virreq_training.adapter import Adaptable
 from virreq_training.checkpoint import Config
 
 FORMAT_VERSION = 1
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("configs").glob("*.yaml"))}
-MAX_FILE_BYTES = 1_000_000
+MAX_VALUES = 10_000
+MAX_DEPTH = 16
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(ge=MIN_SIDE, le=MAX_SIDE, multiple_of=SIDE_MULTIPLE)]
@@ -167,7 +169,7 @@ def _read(source: PathLike, folder: Path, extending: tuple[Path, ...]) -> dict[s
     if path.resolve() in extending:
         raise InputError(f"{path} extends itself")
     try:
-        settings = _parsed(read_text(path, MAX_FILE_BYTES), path)
+        settings = _parsed(read_text(path), path)
     except MissingFileError:
         raise MissingFileError(f"{path} is neither a file nor a preset ({', '.join(PRESETS)})") from None
     if not isinstance(settings, dict):
@@ -180,10 +182,28 @@ def _read(source: PathLike, folder: Path, extending: tuple[Path, ...]) -> dict[s
 
 
 def _parsed(text: str, origin: PathLike) -> Any:
+    too_big = f"a config has at most {MAX_DEPTH} levels and {MAX_VALUES:,} values"
     try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise InputError(f"{origin} is not YAML: {error}") from None
+        if (root := compose(tidied(text), MAX_VALUES, MAX_DEPTH, too_big)) is None:
+            return None
+        _check_keys(root)
+        return yaml.constructor.SafeConstructor().construct_document(root)
+    except (ValueError, LookupError, AttributeError, yaml.YAMLError) as error:  # a value that belies its tag, too
+        raise InputError(f"{origin} is not YAML that can be used: {error}") from None
+
+
+def _check_keys(node: yaml.Node) -> None:
+    """Of two sections with one name, PyYAML would drop the first without a word."""
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _check_keys(item)
+    elif isinstance(node, yaml.MappingNode):
+        seen = set()
+        for key, value in node.value:
+            if str(key.value) in seen:
+                raise InputError(f"line {key.start_mark.line + 1}: the key {key.value!r} is repeated")
+            seen.add(str(key.value))
+            _check_keys(value)
 
 
 def _merged(base: Any, changes: Any) -> Any:

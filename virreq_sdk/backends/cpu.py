@@ -7,6 +7,7 @@ from typing import Any
 import onnxruntime
 
 from virreq_sdk.backends.base import Backend, Graph, Tensor
+from virreq_sdk.backends.graph_files import for_onnxruntime
 from virreq_sdk.bundle import Bundle
 
 
@@ -38,4 +39,4 @@ class CpuBackend(Backend):
         self.precision = precision
 
     def load(self, name: str) -> Graph:
-        return CpuGraph(self.bundle.graph_file(name, self.precision), self.threads)
+        return CpuGraph(for_onnxruntime(self.bundle, name, self.precision), self.threads)

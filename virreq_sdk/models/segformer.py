@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from itertools import product
 from operator import or_
+from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -44,7 +45,7 @@ class Windows(BaseModel):
 
 
 class Settings(BaseModel):
-    stride: int = Field(ge=1)
+    stride: Literal[4, 8, 16]
     sizing: Sizing
     windows: Windows | None
 

@@ -118,8 +118,8 @@ class Lessons:
         """Raises ValueError with the cause."""
         with np.load(file, allow_pickle=False) as stored:
             header = json.loads(str(stored["header"]))
-            if header["format_version"] > FORMAT_VERSION:
-                raise ValueError(f"format version {header['format_version']} is newer than this virreq reads")
+            if (version := header["format_version"]) > FORMAT_VERSION:
+                raise ValueError(f"format version {version} is newer than this virreq reads: upgrade it")
             if header["model"] != model:
                 raise ValueError("its queries were taught on another model")
             grams = zip(header["grams"], stored["grams"], strict=True)

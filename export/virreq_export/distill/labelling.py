@@ -8,6 +8,7 @@ from virreq_sdk.cli import complain
 from virreq_sdk.errors import InputError
 from virreq_sdk.formats import tree_file
 from virreq_sdk.formats.dataset import Sample
+from virreq_sdk.formats.folder import holds
 from virreq_sdk.formats.readers.trees import Trees
 from virreq_sdk.images import Photo
 from virreq_sdk.knowledge import Knowledge
@@ -61,7 +62,7 @@ def label(
 
 def _is_corrected(tree: Path, file: Path, photo: Photo) -> bool:
     """A damaged tree is an error, since it may be somebody's work. Other programs' JSON is passed over."""
-    if not (tree.is_file() and tree_file.FORMAT.encode() in tree.read_bytes()):
+    if not (tree.is_file() and holds(tree, [tree_file.FORMAT])):
         return False
     record = tree_file.load(tree).image_record
     assert record
