@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 from virreq_sdk.errors import BundleError, InputError, first_fault
 from virreq_sdk.files import PathLike, inside, read_text, sha256, write_file
 
-FORMAT_VERSION = 2  # the newest that this reads; only a bundle with a refiner needs more than 1
+FORMAT_VERSION = 2  # the newest that this reads; only a bundle with a refiner or token vectors needs more than 1
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 20_000_000  # a family's settings may list a whole knowledge base
 
@@ -49,6 +49,7 @@ class TextEncoderEntry(BaseModel):
     embeddings: str | None = None
     graph: str | None = None
     tokenizer: str | None = None
+    token_vectors: str | None = None  # a table too large to load: the graph is given its rows, not the tokens' ids
     weights: list[Weights] = []
 
 
@@ -70,7 +71,8 @@ class Manifest(_Header):
         return [self.type1, self.type2, *filter(None, [self.refiner])]
 
     def save(self, folder: Path) -> None:
-        self.format_version = 2 if self.refiner else 1  # a reader of version 1 would ignore a refiner
+        tables = any(encoder.token_vectors for encoder in self.text_encoders.values())
+        self.format_version = 2 if self.refiner or tables else 1  # a reader of version 1 would ignore these
         write_file(folder / MANIFEST, self.model_dump_json(indent=1).encode())
 
 

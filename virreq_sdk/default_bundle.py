@@ -11,7 +11,7 @@ from virreq_sdk.bundle import MANIFEST
 from virreq_sdk.errors import BundleError, require
 from virreq_sdk.files import cache_folder
 
-RECIPE = 1  # raised whenever the default bundle's graphs or settings change
+RECIPE = 2  # raised whenever the default bundle's graphs or settings change
 EXPORT_MODULES = ("torch", "onnx", "onnxscript", "open_clip", "transformers", "skimage")
 
 

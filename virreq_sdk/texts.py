@@ -11,15 +11,15 @@ import numpy as np
 from filelock import FileLock
 from tokenizers import Tokenizer
 
-from virreq_sdk.arrays import Floats
+from virreq_sdk.arrays import Array, Floats
 from virreq_sdk.backends import Backend
-from virreq_sdk.bundle import Bundle
+from virreq_sdk.bundle import Bundle, Shape
 from virreq_sdk.errors import InputError
 from virreq_sdk.files import write_file
 
-MAX_TOKENS = 77
-MAX_BATCH = 64  # sentences in one run of the graph
-MAX_REMEMBERED = 50_000  # 100 MB; a server may be asked for new labels without end
+MAX_TOKENS = 77  # CLIP's
+MAX_BATCH = 64  # sentences in one run of CLIP's graph
+MAX_REMEMBERED = 30_000  # 100 MB; a server may be asked for new labels without end
 
 
 def unit(vectors: Floats) -> Floats:
@@ -61,10 +61,8 @@ class Texts:
         with self._lock:
             vectors = {prompt: self._remembered[prompt] for prompt in prompts if prompt in self._remembered}
             # Batches of like length waste little on padding.
-            new = sorted((prompt for prompt in prompts if prompt not in vectors), key=len)
-            step = max(1, MAX_BATCH // len(self._entry.templates))
-            for batch in (new[start : start + step] for start in range(0, len(new), step)):
-                vectors |= zip(batch, self._encode(batch), strict=True)
+            if new := sorted((prompt for prompt in prompts if prompt not in vectors), key=len):
+                vectors |= zip(new, self._encode(new), strict=True)
             if len(self._remembered) > MAX_REMEMBERED:
                 self._remembered = {}
             self._remembered |= vectors
@@ -74,12 +72,33 @@ class Texts:
         if not self._entry.graph:
             raise InputError(f"the bundle has no embedding for {prompts[0]!r} and no text graph to make one")
         sentences = [template.replace("{}", prompt) for prompt in prompts for template in self._entry.templates]
+        batches = (sentences[start : start + self._bounds[0]] for start in range(0, len(sentences), self._bounds[0]))
+        outputs = [self._backend.run(self._entry.graph, tokens=self._tokens(batch)) for batch in batches]
+        vectors = unit(np.concatenate([np.asarray(output["embeddings"]) for output in outputs]))
+        return unit(vectors.reshape(len(prompts), -1, vectors.shape[1]).mean(axis=1))
+
+    def _tokens(self, sentences: list[str]) -> Array:
         encodings = [self._tokenizer.encode(sentence).ids for sentence in sentences]
         tokens = np.zeros((len(sentences), max(map(len, encodings))), np.int32)
         for row, ids in zip(tokens, encodings, strict=True):
             row[: len(ids)] = ids
-        vectors = unit(np.asarray(self._backend.run(self._entry.graph, tokens=tokens)["embeddings"]))
-        return unit(vectors.reshape(len(prompts), -1, vectors.shape[1]).mean(axis=1))
+        return self._token_vectors[tokens].astype(np.float32) if self._entry.token_vectors else tokens
+
+    @cached_property
+    def _bounds(self) -> Shape:
+        """The most sentences, and tokens in each, that the graph takes."""
+        shapes = self._backend.bundle.graph(self._entry.graph or "a text graph").inputs.get("tokens")
+        if not shapes or len(shapes.max) < 2 or min(shapes.max) < 1:
+            raise self._backend.bundle.damaged(f"{self._entry.graph} has no shape for its tokens")
+        return shapes.max
+
+    @cached_property
+    def _token_vectors(self) -> Array:
+        path = self._backend.bundle.file(self._entry.token_vectors or "")
+        try:
+            return np.lib.format.open_memmap(path, "r")
+        except ValueError:
+            raise self._backend.bundle.damaged(f"{path.name} holds no token vectors") from None
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -88,7 +107,7 @@ class Texts:
             tokenizer = Tokenizer.from_file(str(path))
         except Exception as error:  # it raises nothing narrower
             raise self._backend.bundle.damaged(f"{path.name} is no tokenizer: {error}") from None
-        tokenizer.enable_truncation(MAX_TOKENS)
+        tokenizer.enable_truncation(self._bounds[1])
         return tokenizer
 
 

@@ -1,23 +1,25 @@
-"""The image side of the default Type-I family: CLIP names each patch, and DINOv2 says which patches belong together."""
+"""The default Type-I family's image side: SigLIP 2 names each patch, and DINOv2 says which patches belong together."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import open_clip
 import torch
 from torch import Tensor, nn
 
-from virreq_export.clip import ClipBlock
 from virreq_export.layers import IMAGENET_STATS, Normalise, attend, gelu, linear
+from virreq_export.siglip import perceptron, transform
 from virreq_sdk.models.clip_dino import CLIP_PATCH, DINO_PATCH
 
-CLIP_STATS = open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD
-SHARP, SMOOTH = 11, 5  # how strongly a cell prefers the cells most like it
+SIGLIP_STATS = (0.5,) * 3, (0.5,) * 3
+SHARP, SMOOTH = 10, 5  # how strongly a cell prefers the cells most like it
 
 
 def stretch(grid: Tensor, rows: int, columns: int, mode: str) -> Tensor:
     """Resize (h, w, channels) to (rows * columns, channels), as two products: far faster than ONNX's Resize."""
 
     def matrix(old: int, new: int) -> Tensor:
+        if mode == "antialiased":
+            return _antialiased(old, new)
         identity = (torch.arange(old)[:, None] == torch.arange(old)).float()[None, None]
         return nn.functional.interpolate(identity, (new, old), mode=mode)[0, 0]
 
@@ -25,81 +27,102 @@ def stretch(grid: Tensor, rows: int, columns: int, mode: str) -> Tensor:
     return (matrix(grid.shape[1], columns) @ taller).flatten(0, 1)
 
 
-class Patches(nn.Module):
-    """Pixels of any size to a ViT's tokens: the class token, then the patches row by row."""
+def _antialiased(old: int, new: int) -> Tensor:
+    """The (new, old) weights of PyTorch's antialiased bicubic filter, which TensorRT's Resize lacks."""
+    centres = torch.arange(new).float() + 0.5
+    step = old / (centres.max() + 0.5)
+    away = ((torch.arange(old) + 0.5 - (centres * step)[:, None]) / step.clamp(min=1)).abs().clamp(max=2)
+    near, far = (1.5 * away - 2.5) * away * away + 1, ((2.5 - 0.5 * away) * away - 4) * away + 2
+    weights = torch.where(away < 1, near, far)
+    return weights / weights.sum(1, keepdim=True)
 
-    first: Tensor
+
+class Patches(nn.Module):
+    """Pixels of any size to a ViT's (rows * columns, width) patch tokens."""
+
     grid: Tensor
 
-    def __init__(self, normalise: Normalise, convolution: nn.Conv2d, class_token: Tensor, positions: Tensor) -> None:
+    def __init__(self, normalise: Normalise, convolution: nn.Conv2d, positions: Tensor, mode: str) -> None:
         super().__init__()
-        self.normalise, self.side = normalise, convolution.stride[0]
+        self.normalise, self.side, self.mode = normalise, convolution.stride[0], mode
         self.project = linear(convolution.weight.flatten(1), convolution.bias)
-        side = round((len(positions) - 1) ** 0.5)
-        self.register_buffer("first", (class_token.flatten() + positions[0]).detach()[None])
-        self.register_buffer("grid", positions[1:].detach().reshape(side, side, -1).clone())
+        side = round(len(positions) ** 0.5)
+        self.register_buffer("grid", positions.detach().reshape(side, side, -1).clone())
 
     def forward(self, pixels: Tensor) -> Tensor:
         rows, columns = pixels.shape[0] // self.side, pixels.shape[1] // self.side
         patches = self.normalise(pixels).reshape(3, rows, self.side, columns, self.side).permute(1, 3, 0, 2, 4)
-        tokens = self.project(patches.flatten(2).flatten(0, 1)) + stretch(self.grid, rows, columns, "bicubic")
-        return torch.cat([self.first, tokens])[None]
+        tokens: Tensor = self.project(patches.flatten(2).flatten(0, 1))
+        return tokens + stretch(self.grid, rows, columns, self.mode)
 
 
-class ClipImage(nn.Module):
-    """(16 rows, 16 columns, 3) pixels to each patch's embedding (rows, columns, 512), and the whole image's (512).
+class SiglipImage(nn.Module):
+    """(16 rows, 16 columns, 3) pixels to each patch's embedding (rows, columns, 768), and the whole image's (768).
 
-    A patch's embedding is its value in the last block, unmixed with the others (MaskCLIP, Zhou and colleagues, 2022).
+    The model pools its patches by attention. A patch's embedding is what it would give if it attended to that patch
+    alone (after MaskCLIP, Zhou and colleagues, 2022). Two fitted numbers for each head improve on that: `gains` weighs
+    the head's values, and `trust` turns its attention into the embedding's length, which is its say in `mix`.
     """
 
-    def __init__(self, visual: Any) -> None:
+    probes: Tensor
+    gains: Tensor
+    trust: Tensor
+
+    def __init__(self, vision: Any, gains: Sequence[float], trust: Sequence[float]) -> None:
         super().__init__()
-        self.patches = Patches(
-            Normalise(*CLIP_STATS), visual.conv1, visual.class_embedding, visual.positional_embedding
-        )
-        self.blocks = nn.ModuleList(map(ClipBlock, visual.transformer.resblocks))
-        self.first_norm, self.last_norm, self.project = visual.ln_pre, visual.ln_post, linear(visual.proj.T)
+        start, pool = vision.embeddings, vision.head.attention
+        positions = start.position_embedding.weight
+        self.patches = Patches(Normalise(*SIGLIP_STATS), start.patch_embedding, positions, "bicubic")
+        self.layers, self.norm, self.head = vision.encoder.layers, vision.post_layernorm, vision.head
+        query, key, self.value = map(linear, pool.in_proj_weight.chunk(3), pool.in_proj_bias.chunk(3))
+        probes = (key.weight * query(vision.head.probe[0]).T).unflatten(0, (pool.num_heads, -1)).sum(1)
+        self.register_buffer("probes", probes.detach().T * pool.head_dim**-0.5)
+        self.register_buffer("gains", torch.tensor(gains)[:, None])
+        self.register_buffer("trust", torch.tensor(trust))
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        layers: Any = self.blocks
-        *blocks, last = layers
-        x = self.first_norm(self.patches(pixels))
-        for block in blocks:
-            x = block(x)
-        block, qkv = last.block, last.qkv
-        normed = block.ln_1(x)
-        values = qkv[2](normed)
-        whole = x[:, :1] + block.attn.out_proj(
-            attend(qkv[0](normed[:, :1]), qkv[1](normed), values, block.attn.num_heads)
-        )
-        whole = whole + block.mlp(block.ln_2(whole))
-        tokens = torch.cat([whole, block.attn.out_proj(values[:, 1:])], 1)
-        embeddings = nn.functional.normalize(self.project(self.last_norm(tokens))[0], dim=1)
-        return embeddings[1:].reshape(pixels.shape[0] // CLIP_PATCH, pixels.shape[1] // CLIP_PATCH, -1), embeddings[0]
+        patches, whole = self.pool(*self.heads(pixels))
+        return patches.reshape(pixels.shape[0] // CLIP_PATCH, pixels.shape[1] // CLIP_PATCH, -1), whole
+
+    def heads(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """What the pooling heads see: values (patches, heads, 64) and attention logits (patches, heads)."""
+        x = self.norm(transform(self.layers, self.patches(pixels)[None])[0])
+        return self.value(x).unflatten(1, (len(self.gains), -1)), x @ self.probes
+
+    def pool(self, values: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        head: Any = self.head
+        whole = (logits.softmax(0)[..., None] * values).sum(0, keepdim=True)
+        x = head.attention.out_proj(torch.cat([whole, values * self.gains]).flatten(1))
+        embeddings = nn.functional.normalize(x + perceptron(head.mlp, head.layernorm(x)), dim=1)
+        say = (logits * self.trust).sum(1, keepdim=True).softmax(0) * logits.shape[0]
+        return embeddings[1:] * say, embeddings[0]
 
 
 class DinoImage(nn.Module):
     """(14 rows, 14 columns, 3) pixels to unit features (rows * columns, 384)."""
 
+    first: Tensor
+
     def __init__(self, dino: Any) -> None:
         super().__init__()
-        start = dino.embeddings
+        start, positions = dino.embeddings, dino.embeddings.position_embeddings[0]
         projection = start.patch_embeddings.projection
-        self.patches = Patches(Normalise(*IMAGENET_STATS), projection, start.cls_token, start.position_embeddings[0])
+        self.patches = Patches(Normalise(*IMAGENET_STATS), projection, positions[1:], "antialiased")
+        self.register_buffer("first", torch.cat([start.cls_token[0] + positions[0], start.register_tokens[0]]).detach())
         self.layers, self.norm, self.heads = dino.encoder.layer, dino.layernorm, dino.config.num_attention_heads
 
     def forward(self, pixels: Tensor) -> Tensor:
-        x = self.patches(pixels)
+        x = torch.cat([self.first, self.patches(pixels)])[None]
         for layer in self.layers:
             own, normed = layer.attention, layer.norm1(x)
             mixed = attend(own.q_proj(normed), own.k_proj(normed), own.v_proj(normed), self.heads)
             x = x + layer.layer_scale1(own.o_proj(mixed))
             x = x + layer.layer_scale2(layer.mlp.fc2(gelu(layer.mlp.fc1(layer.norm2(x)))))
-        return nn.functional.normalize(self.norm(x[0, 1:]), dim=1)
+        return nn.functional.normalize(self.norm(x[0, len(self.first) :]), dim=1)
 
 
 def mix(patches: Tensor, dino: Tensor) -> list[Tensor]:
-    """Average CLIP's patches over the cells that look alike to DINOv2 (after ProxyCLIP, Lan and colleagues, 2024)."""
+    """Average the patches over the cells that look alike to DINOv2 (after ProxyCLIP, Lan and colleagues, 2024)."""
     affinity = dino @ dino.T
     return [nn.functional.normalize((focus * affinity).softmax(1) @ patches, dim=1) for focus in (SHARP, SMOOTH)]
 
@@ -107,9 +130,9 @@ def mix(patches: Tensor, dino: Tensor) -> list[Tensor]:
 class ClipDinoImage(nn.Module):
     """One picture at two sizes to the fields of `virreq_sdk.models.features.Features`."""
 
-    def __init__(self, visual: Any, dino: Any) -> None:
+    def __init__(self, clip: SiglipImage, dino: DinoImage) -> None:
         super().__init__()
-        self.clip, self.dino = ClipImage(visual), DinoImage(dino)
+        self.clip, self.dino = clip, dino
 
     def forward(self, clip_pixels: Tensor, dino_pixels: Tensor) -> tuple[Tensor, ...]:
         (patches, whole), dino = self.clip(clip_pixels), self.dino(dino_pixels)

@@ -16,9 +16,10 @@ DOMAIN = "com.microsoft"
 # Without VNNI, two products of a uint8 and an int8 are added in 16 bits: 2 * 255 * 64 still fits. Unsigned weights
 # would be safe at full range, but take over twice as long.
 WEIGHT_LIMIT = 64
-MIN_WEIGHTS = 96 * 96  # smaller layers gain nothing
+MIN_WEIGHTS = 64 * 64  # smaller layers gain nothing
 SMOOTHING = 0.6  # how much of the activations' imbalance moves into the weights
-MAX_OUTLIER = 20  # a layer stays in float if, after a non-linearity, one channel is this many times the median one
+EVEN = 4  # a tensor whose channels stay under this many times the median one is not worth a pass to smooth it
+MAX_OUTLIER = 12  # after a non-linearity, a channel stays in float if it reaches this many times the median one
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,7 @@ def int8_transformer(model: onnx.ModelProto, calibration: Sequence[Sample]) -> o
         if layer := _linear(editor, node):
             groups.setdefault(node.input[0], []).append(layer)
     for name, peaks in _channel_peaks(model, list(groups), calibration).items():
-        if editor.above(name, "LayerNormalization") or peaks.max() < MAX_OUTLIER * np.median(peaks):
-            _quantise(editor, name, groups[name], peaks)
+        _quantise(editor, name, groups[name], peaks)
     editor.commit()
     return model
 
@@ -70,9 +70,12 @@ def _fuse_attention(editor: GraphEditor, softmax: onnx.NodeProto) -> None:
 
 
 def _linear(editor: GraphEditor, node: onnx.NodeProto) -> _Linear | None:
-    if node.op_type not in ("MatMul", "Gemm") or node.input[1] not in editor.constants:
+    if node.op_type not in ("MatMul", "Gemm"):
         return None
-    weight = editor.value(node.input[1])
+    turned = editor.above(node.input[1], "Transpose")  # the exporter leaves this to a weight that is used twice
+    if (name := turned.input[0] if turned else node.input[1]) not in editor.constants:
+        return None
+    weight = editor.value(name).T if turned else editor.value(name)
     if weight.ndim != 2 or weight.size < MIN_WEIGHTS:
         return None
     if node.op_type == "Gemm":
@@ -101,26 +104,41 @@ def _quantise(editor: GraphEditor, source: str, layers: list[_Linear], peaks: Fl
     All channels of that tensor share one 8-bit scale, and a few are far larger than the rest. So each channel is
     divided by a factor and its weights are multiplied by it (SmoothQuant, Xiao and colleagues, 2023).
     """
-    weight_peaks = np.max([np.abs(layer.weight).max(axis=1) for layer in layers], axis=0)
-    # A channel that is quiet on the calibration photographs may not be on others, so none counts as below the median.
-    peaks, weight_peaks = (np.maximum(each, np.median(each) + 1e-6) for each in (peaks, weight_peaks))
-    factors = peaks**SMOOTHING / weight_peaks ** (1 - SMOOTHING)
-    shared, norm = [], editor.above(source, "LayerNormalization")
-    if norm and len(editor.readers[source]) == len(layers):  # the division is free there
+    norm = editor.above(source, "LayerNormalization") if len(editor.readers[source]) == len(layers) else None
+    wild = np.flatnonzero((peaks > MAX_OUTLIER * np.median(peaks)) & (norm is None))
+    factors = _smoothing(peaks, np.max([np.abs(layer.weight).max(axis=1) for layer in layers], axis=0))
+    codes, step, zero, smooth, apart = (f"{source}/{part}" for part in ("codes", "step", "zero", "smooth", "apart"))
+    shared = []
+    if norm:  # the division is free there
         for index in range(1, len(norm.input)):
             norm.input[index] = editor.constant(f"{source}/{index}", editor.value(norm.input[index]) / factors)
+    elif peaks.max() < EVEN * np.median(peaks):
+        factors[:] = 1
     else:
-        inverse = editor.constant(f"{source}/smoothing", 1 / factors)
-        shared.append(helper.make_node("Mul", [source, inverse], [source := f"{source}/smooth"]))
-    codes, step, zero = (f"{source}/{part}" for part in ("codes", "step", "zero"))
-    shared.append(helper.make_node("DynamicQuantizeLinear", [source], [codes, step, zero]))
+        inverse = 1 / factors
+        inverse[wild] = factors[wild] = 0
+        shared.append(helper.make_node("Mul", [source, editor.constant(f"{source}/smoothing", inverse)], [smooth]))
+    shared.append(helper.make_node("DynamicQuantizeLinear", [smooth if shared else source], [codes, step, zero]))
+    if wild.size:
+        shared.append(helper.make_node("Gather", [source, editor.constant(f"{source}/wild", wild)], [apart], axis=-1))
 
     for layer in layers:
         weight, name = layer.weight * factors[:, None], layer.nodes[-1].output[0]
         steps = np.maximum(np.abs(weight).max(axis=0), 1e-12) / WEIGHT_LIMIT
         int8 = editor.constant(f"{name}/int8", np.rint(weight / steps).astype(np.int8))
         inputs = [codes, int8, step, editor.constant(f"{name}/steps", steps), zero, "", *layer.bias]
-        product = helper.make_node("MatMulIntegerToFloat", inputs, [name], domain=DOMAIN)
+        tame, rest = f"{name}/tame" if wild.size else name, f"{name}/rest"
+        nodes = [helper.make_node("MatMulIntegerToFloat", inputs, [tame], domain=DOMAIN)]
+        if wild.size:
+            rows = editor.constant(f"{name}/rows", layer.weight[wild])
+            nodes += [helper.make_node("MatMul", [apart, rows], [rest]), helper.make_node("Add", [rest, tame], [name])]
         editor.replace(layer.nodes[-1])
-        editor.replace(layer.nodes[0], *shared, product)
+        editor.replace(layer.nodes[0], *shared, *nodes)
         shared = []
+
+
+def _smoothing(peaks: Floats, weight_peaks: Floats) -> Floats:
+    # A channel that is quiet on the calibration photographs may not be on others, so none counts as below the median.
+    peaks, weight_peaks = (np.maximum(each, np.median(each) + 1e-6) for each in (peaks, weight_peaks))
+    factors: Floats = peaks**SMOOTHING / weight_peaks ** (1 - SMOOTHING)
+    return factors

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from virreq_export import sam2_graphs, vocabulary
-from virreq_export.clip import clip_weights, load_clip, text_source
-from virreq_export.clip_dino_graphs import CLIP_STATS, ClipDinoImage, mix
+from virreq_export import sam2_graphs, siglip, vocabulary
+from virreq_export.clip_dino_graphs import SIGLIP_STATS, ClipDinoImage, DinoImage, SiglipImage, mix
 from virreq_export.cpu_variant import int8_transformer
 from virreq_export.gpu_variant import fp16
 from virreq_export.layers import IMAGENET_STATS, Normalise
@@ -22,28 +21,31 @@ from virreq_sdk.bundle import FamilyEntry, ShapeRange, Weights
 from virreq_sdk.geometry import Size
 from virreq_sdk.images import Photo
 from virreq_sdk.models import clip_dino, sam2
-from virreq_sdk.models.clip_dino import CLIP_PATCH, DINO_PATCH, FINER, MAX_PATCHES, MIN_PATCHES
+from virreq_sdk.models.clip_dino import CLIP_PATCH, DINO_PATCH, MAX_PATCHES, MIN_PATCHES
 from virreq_sdk.models.words import Level, Settings
 
-CLIP, DINO, SAM = "ViT-B-16", "facebook/dinov2-small", "facebook/sam2.1-hiera-tiny"
-CONSTANTS = (
-    Path(__file__).with_name("calibration") / "constants.json"
-)  # written by `python -m virreq_export.calibration`
+DINO, SAM = "facebook/dinov2-with-registers-small", "facebook/sam2.1-hiera-tiny"
+CONSTANTS = Path(__file__).with_name("calibration") / "constants.json"  # that package writes it
+FINER = 1.7
 
 
 def type1_settings(constants: dict[str, Any]) -> Settings:
     return Settings(
-        scene=Level(tokens=600, backgrounds=vocabulary.BACKGROUNDS, rivals=vocabulary.THINGS, **constants["scene"]),
-        parts=Level(tokens=320, backgrounds=vocabulary.REMAINDERS, rivals=vocabulary.PARTS, **constants["parts"]),
+        scene=Level(tokens=400, backgrounds=vocabulary.BACKGROUNDS, rivals=vocabulary.THINGS, **constants["scene"]),
+        parts=Level(tokens=200, backgrounds=vocabulary.REMAINDERS, rivals=vocabulary.PARTS, **constants["parts"]),
         thing=constants["thing"],
         typical=constants["typical"],
         wordings=vocabulary.WORDINGS,
+        phrases=vocabulary.PHRASES,
+        finer=FINER,
     )
 
 
 def type1_source() -> FamilySource:
-    visual, dino = load_clip(CLIP).visual, pretrained("Dinov2Model", DINO)
-    settings, text = type1_settings(json.loads(CONSTANTS.read_text())), text_source(CLIP, vocabulary.TEMPLATES)
+    vision, dino = siglip.load_siglip().vision_model, pretrained("Dinov2WithRegistersModel", DINO)
+    constants = json.loads(CONSTANTS.read_text())
+    settings = type1_settings(constants)
+    text = siglip.text_source(vocabulary.TEMPLATES, settings.prompts()[::16])
 
     def sample(photo: Photo, grid: Size) -> Sample:
         return {
@@ -52,25 +54,25 @@ def type1_source() -> FamilySource:
         }
 
     def shapes(patch: int, finer: float) -> ShapeRange:
-        low, rows, columns, high = (round(side * finer) * patch for side in (MIN_PATCHES, 21, 28, MAX_PATCHES))
+        low, rows, columns, high = (round(side * finer) * patch for side in (MIN_PATCHES, 17, 23, MAX_PATCHES))
         return ShapeRange(min=(low, low, 3), usual=(rows, columns, 3), max=(high, high, 3))
 
     graph = GraphSource(
         name=clip_dino.GRAPH,
-        module=ClipDinoImage(visual, dino),
+        module=ClipDinoImage(SiglipImage(vision, **constants["heads"]), DinoImage(dino)),
         inputs={"clip_pixels": shapes(CLIP_PATCH, 1), "dino_pixels": shapes(DINO_PATCH, FINER)},
         outputs=["sharp", "smooth", "dino", "whole"],
-        samples=list(map(sample, parity_photos(), [(27, 19), (13, 16)])),
+        samples=list(map(sample, parity_photos(), [(24, 17), (11, 13)])),
         variants={"int8": int8_transformer, "fp16": fp16},
-        calibration=[sample(photo, (20, 20)) for photo in calibration_photos()],
-        reference=partial(_stock_type1, visual, dino),
+        calibration=[sample(photo, (18, 18)) for photo in calibration_photos()],
+        reference=partial(_stock_type1, vision, dino, constants["heads"]),
     )
     entry = FamilyEntry(
         family="clip_dino",
         settings=settings.model_dump(),
         capabilities=["regions", "open vocabulary"],
         text_encoder=text.name,
-        weights=[clip_weights(CLIP), Weights(origin=DINO, licence="Apache-2.0")],
+        weights=[siglip.SIGLIP, Weights(origin=DINO, licence="Apache-2.0")],
     )
     return FamilySource(entry, [graph], text, prompts=settings.prompts())
 
@@ -123,22 +125,21 @@ def type2_source() -> FamilySource:
 # The parity gate's oracles: the same results from the libraries' own forward passes.
 
 
-def _stock_type1(visual: Any, dino: Any, clip_pixels: Tensor, dino_pixels: Tensor) -> list[Tensor]:
+def _stock_type1(
+    vision: Any, dino: Any, heads: dict[str, list[float]], clip_pixels: Tensor, dino_pixels: Tensor
+) -> list[Tensor]:
     resize, normalize = nn.functional.interpolate, nn.functional.normalize
-    x = visual.conv1(Normalise(*CLIP_STATS)(clip_pixels))
-    grid, positions = x.shape[2:], visual.positional_embedding
-    x = (x + resize(positions[1:].T.reshape(1, -1, *visual.grid_size), grid, mode="bicubic")).flatten(2).mT
-    x = visual.ln_pre(torch.cat([(visual.class_embedding + positions[0])[None, None], x], 1))
-    *blocks, last = visual.transformer.resblocks
-    x = nn.Sequential(*blocks)(x)
-    values = nn.functional.linear(last.ln_1(x), last.attn.in_proj_weight, last.attn.in_proj_bias).chunk(3, 2)[2]
-    whole, patches = (
-        normalize(visual.ln_post(each) @ visual.proj, dim=-1)
-        for each in (last(x)[0, 0], last.attn.out_proj(values[0, 1:]))
-    )
+    outputs = vision(Normalise(*SIGLIP_STATS)(clip_pixels), interpolate_pos_encoding=True)
+    tokens, head, pool = outputs.last_hidden_state, vision.head, vision.head.attention
+    values = nn.functional.linear(tokens[0], pool.in_proj_weight, pool.in_proj_bias).chunk(3, 1)[2]
+    x = pool.out_proj(values * torch.tensor(heads["gains"]).repeat_interleave(pool.head_dim))
+    attention = pool(head.probe, tokens, tokens, average_attn_weights=False)[1][0, :, 0]
+    say = (torch.tensor(heads["trust"]) @ attention.log()).softmax(0)[:, None]
+    patches, whole = normalize(x + head.mlp(head.layernorm(x))) * say, normalize(outputs.pooler_output)[0]
+    grid = [side // CLIP_PATCH for side in clip_pixels.shape[:2]]
     cells = [side // DINO_PATCH for side in dino_pixels.shape[:2]]
     patches = resize(patches.T.reshape(1, -1, *grid), cells, mode="bilinear")[0].flatten(1).T
-    looks = normalize(dino(Normalise(*IMAGENET_STATS)(dino_pixels)).last_hidden_state[0, 1:], dim=1)
+    looks = normalize(dino(Normalise(*IMAGENET_STATS)(dino_pixels)).last_hidden_state[0, -len(patches) :], dim=1)
     return [*mix(patches, looks), looks, whole]
 
 

@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from virreq_export.layers import IMAGENET_STATS, Normalise, attend, gelu, linear, split_qkv
 from virreq_sdk.models.sam2 import GRID
 
+LOCAL_BLOCKS = 4  # the first blocks, whose windows are aligned squares
+PIECES = 8  # they run on one piece of the image after another, so that a piece stays in the CPU's cache
+
 
 def z_order(side: int) -> Tensor:
     """(side, side): each cell's place in Z-order."""
@@ -30,7 +33,9 @@ def to_maps(tokens: Tensor) -> Tensor:
 
 
 def _pool(tokens: Tensor) -> Tensor:
-    return tokens.reshape(-1, 4, tokens.shape[-1]).amax(1)
+    """By halves, since ONNX Runtime is slow to reduce over a short middle axis."""
+    pairs = torch.maximum(*tokens.reshape(-1, 4 * tokens.shape[-1]).chunk(2, 1))
+    return torch.maximum(*pairs.chunk(2, 1))
 
 
 class HieraBlock(nn.Module):
@@ -42,11 +47,11 @@ class HieraBlock(nn.Module):
         self.block = block
         self.qkv = split_qkv(block.attn.qkv.weight, block.attn.qkv.bias)
         window = block.window_size or side
-        self.windows = (-(-side // window)) ** 2
+        self.cells = window**2
         gather = scatter = None
         if side % window:  # windows overhang the image, and are filled up with an extra token of zeros
             padded = nn.functional.pad(z_order(side), (0, -side % window) * 2, value=side * side)
-            gather = padded.unfold(0, window, window).unfold(1, window, window).reshape(self.windows, -1).sort().values
+            gather = padded.unfold(0, window, window).unfold(1, window, window).reshape(-1, self.cells).sort().values
             step = 4 if block.query_stride else 1
             scatter = gather.flatten()[::step].argsort()[: side * side // step]
         self.register_buffer("gather", gather)
@@ -57,12 +62,12 @@ class HieraBlock(nn.Module):
         if block.query_stride:
             x = _pool(block.proj(normed))
         if self.gather is None:
-            windows = normed.reshape(self.windows, -1, normed.shape[1])
+            windows = normed.reshape(-1, self.cells, normed.shape[1])
         else:
             windows = nn.functional.embedding(self.gather, torch.cat([normed, normed.new_zeros(1, normed.shape[1])]))
         query, key, value = (layer(windows) for layer in self.qkv)
         if block.query_stride:
-            query = _pool(query).reshape(self.windows, -1, query.shape[2])
+            query = _pool(query).reshape(-1, self.cells // 4, query.shape[2])
         mixed = attend(query, key, value, block.attn.num_attention_heads).flatten(0, 1)
         x = x + block.attn.proj(mixed if self.scatter is None else nn.functional.embedding(self.scatter, mixed))
         return x + block.mlp.proj_out(gelu(block.mlp.proj_in(block.layer_norm2(x))))  # type: ignore[no-any-return]
@@ -103,13 +108,19 @@ class Encoder(nn.Module):
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x = nn.functional.embedding(self.order, self.patches(self.normalise(pixels))[0].flatten(1).T) + self.positions
-        stages: list[Tensor] = []
-        for index, block in enumerate(self.blocks):
-            x = block(x)
-            if index in self.stage_ends:
-                stages.append(self.heads[len(stages)](x))
-        fine, medium, coarse, top = stages
+        pieces = [self._run(piece, range(LOCAL_BLOCKS)) for piece in x.chunk(PIECES)]
+        fine, medium, x = map(torch.cat, zip(*pieces, strict=True))
+        coarse, top, _ = self._run(x, range(LOCAL_BLOCKS, len(self.blocks)))
         return fine, medium, (coarse.unflatten(0, (-1, 4)) + top[:, None]).flatten(0, 1)
+
+    def _run(self, x: Tensor, blocks: range) -> list[Tensor]:
+        """The features of each stage that ends in these blocks, then the tokens after them."""
+        features = []
+        for index in blocks:
+            x = self.blocks[index](x)
+            if index in self.stage_ends:
+                features.append(self.heads[self.stage_ends.index(index)](x))
+        return [*features, x]
 
 
 class _CrossAttention(nn.Module):

@@ -32,6 +32,7 @@ class TextSource:
     entry: TextEncoderEntry
     graph: GraphSource
     tokenizer: str  # as JSON
+    token_vectors: Array | None = None
 
 
 @dataclass(frozen=True)

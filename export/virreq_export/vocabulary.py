@@ -1,13 +1,7 @@
 """Everyday words that a label has to beat before it may claim a cell, and better wordings for a few weak labels."""
 
-TEMPLATES = [
-    "a photo of a {}.",
-    "There is a {} in the scene",
-    "a photo of the small {}.",
-    "a cropped photo of the {}.",
-    "a blurry photo of a {}.",
-    "a close-up photo of the {}.",
-]
+TEMPLATES = ["a photo of a {}."]  # the mean of several is no better, and each costs a run of the text graph
+PHRASES = ["{part} of a {parent}", "{parent} {part}"]
 
 
 def _words(text: str) -> list[str]:
@@ -40,5 +34,5 @@ PARTS = _words(
 )
 
 _PEOPLE = _words("person, man, woman, child, person in a shirt, person in jeans, person in a jacket")
-# CLIP's captions rarely say "person" of someone in plain view.
+# Captions rarely say "person" of someone in plain view.
 WORDINGS = dict.fromkeys(_words("person, persons, people, human, humans, pedestrian, pedestrians"), _PEOPLE)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from virreq_export import parity
@@ -40,6 +41,8 @@ def write_bundle(
             if text and text.graph.name not in manifest.graphs:  # encoders that differ only in templates share one
                 manifest.graphs[text.graph.name] = write_graph(text.graph, folder, report)
                 (folder / str(text.entry.tokenizer)).write_text(text.tokenizer, encoding="utf-8")
+                if text.token_vectors is not None:
+                    np.save(folder / str(text.entry.token_vectors), text.token_vectors)
         new = [path for path in sorted(folder.iterdir()) if path.name not in manifest.files]
         manifest.files |= {path.name: sha256(path) for path in new}
         manifest.save(folder)
@@ -61,7 +64,7 @@ def _copy_family(family: ExportedFamily, manifest: Manifest, folder: Path) -> No
     if encoder and encoder not in manifest.text_encoders:
         text = manifest.text_encoders[encoder] = bundle.manifest.text_encoders[encoder]
         graphs += filter(None, [text.graph])
-        files += [text.embeddings, text.tokenizer]
+        files += [text.embeddings, text.tokenizer, text.token_vectors]
     for name in graphs:
         manifest.graphs[name] = bundle.graph(name)
         files += bundle.graph(name).variants.values()

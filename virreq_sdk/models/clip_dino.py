@@ -22,11 +22,10 @@ from virreq_sdk.teaching.lessons import Lessons
 GRAPH = "clip_dino.image"
 CLIP_PATCH, DINO_PATCH = 16, 14
 MIN_PATCHES, MAX_PATCHES = 4, 64  # CLIP's, along one side; a longer image is squeezed
-FINER = 1.4  # DINOv2's cells along a side, for each of CLIP's
 # The passes that an effort averages, finest first: each a multiple of the tokens, and whether it is mirrored.
 VIEWS = {"fast": [(0.45, False)], "balanced": [(1.0, False)], "best": [(2.0, False), (1.0, True), (0.4, False)]}
 GUIDE_PIXELS = 8  # along a cell's side
-MIN_TOKENS, PIXELS_A_TOKEN = 144, 25  # a small window has too little detail to repay all the tokens
+MIN_TOKENS, PIXELS_A_TOKEN = 110, 36  # a small window has too little detail to repay all the tokens
 BATCH = 64  # labels judged at once, which bounds memory
 CONTRAST = 2.5  # edges are snapped on sharpened shares: on logits, a sure region would push into an unsure one
 PARTS_DOUBT = 1.3  # a part's gate is its log-odds plus this: a user who names a part mostly knows that it is there
@@ -62,7 +61,7 @@ class ClipDino(TypeI[Handle]):
         level = self.settings.scene if window == photo.box else self.settings.parts
         tokens = min(level.tokens, max(MIN_TOKENS, window.area // PIXELS_A_TOKEN))
         grids = [patch_grid(window.size, round(tokens * factor)) for factor, _ in VIEWS[self.effort]]
-        cells = _cells(grids[0])
+        cells = self._cells(grids[0])
         # One pass over the photograph, which may be huge; the other sizes come from the result.
         source = Photo(photo.resized((cells[0] * DINO_PATCH, cells[1] * DINO_PATCH), window))
         views = [
@@ -70,13 +69,16 @@ class ClipDino(TypeI[Handle]):
             for grid, (_, turned) in zip(grids, VIEWS[self.effort], strict=True)
         ]
         features = (
-            views[0] if len(views) == 1 else Features.blended(list(zip(views, map(_cells, grids), strict=True)), cells)
+            views[0] if len(views) == 1 else Features.blended(list(zip(views, map(self._cells, grids), strict=True)), cells)
         )
         guide = Guide(source.resized((cells[0] * GUIDE_PIXELS, cells[1] * GUIDE_PIXELS)))
         return Handle(window, cells, features, guide)
 
+    def _cells(self, grid: Size) -> Size:
+        return round(grid[0] * self.settings.finer), round(grid[1] * self.settings.finer)
+
     def _view(self, source: Photo, grid: Size, mirrored: bool) -> Features:
-        columns, rows = cells = _cells(grid)
+        columns, rows = cells = self._cells(grid)
         clip = source.resized((grid[0] * CLIP_PATCH, grid[1] * CLIP_PATCH))
         dino = source.resized((columns * DINO_PATCH, rows * DINO_PATCH))
         if mirrored:
@@ -188,10 +190,6 @@ class ClipDino(TypeI[Handle]):
         names = self.words.bare_parts(labels)
         bare, belonging = names.best(context.features.sharp), names.best(self.words.bare_parent(parent))
         return {"bare": bare - context.mean(bare), "bare_peak": context.peak(bare), "belonging": belonging}
-
-
-def _cells(grid: Size) -> Size:
-    return round(grid[0] * FINER), round(grid[1] * FINER)
 
 
 def patch_grid(size: Size, tokens: int) -> Size:

@@ -35,12 +35,19 @@ class Settings(BaseModel):
     scene: Level
     parts: Level
     thing: list[float] = Field(min_length=384, max_length=384)  # in DINOv2's space, from surroundings to objects
-    typical: list[float] = Field(min_length=512, max_length=512)  # the mean of CLIP's cells in everyday photographs
+    typical: list[float] = Field(min_length=128)  # the mean of the sharp cells in everyday photographs
     wordings: dict[str, list[str]]  # what to say in place of a word
+    # The defaults are those of bundles that do not state them.
+    phrases: list[str] = Field(["{part} of a {parent}", "{part} on a {parent}"], min_length=1)  # averaged for a part
+    finer: float = Field(1.4, ge=1, le=2)  # DINOv2's cells along a side, for each patch
+
+    def phrased(self, parts: Sequence[str], parent: str) -> list[str]:
+        splits = [phrase.split("{part}") for phrase in self.phrases]  # so that braces in a label stay text
+        return [part.join(text.replace("{parent}", spoken(parent)) for text in s) for part in parts for s in splits]
 
     def prompts(self) -> list[str]:
         """What is embedded whatever the request."""
-        return [*self.scene.words, *self.parts.words, *_phrases([*self.parts.words, ANY_PART], ANY_PARENT)]
+        return [*self.scene.words, *self.parts.words, *self.phrased([*self.parts.words, ANY_PART], ANY_PARENT)]
 
 
 class Words:
@@ -51,7 +58,7 @@ class Words:
         """All that a request for this label embeds."""
         if not path:
             return self._in_scene(label)
-        return [*_phrases([*label.wordings, ANY_PART], path[-1]), *self._in_scene(label), spoken(path[-1])]
+        return [*self.settings.phrased([*label.wordings, ANY_PART], path[-1]), *self._in_scene(label), spoken(path[-1])]
 
     def queries(self, labels: Sequence[Label], path: LabelPath) -> Queries:
         groups = [label.wordings if path else self._in_scene(label) for label in labels]
@@ -82,9 +89,5 @@ class Words:
         return [wording for word in label.wordings for wording in self.settings.wordings.get(word, [word])]
 
     def _as_parts(self, words: Sequence[str], parent: str) -> Floats:
-        vectors = self.texts.embed(_phrases(words, parent))
+        vectors = self.texts.embed(self.settings.phrased(words, parent))
         return unit(vectors.reshape(len(words), -1, vectors.shape[1]).sum(axis=1))
-
-
-def _phrases(parts: Sequence[str], parent: str) -> list[str]:
-    return [f"{part} {link} a {spoken(parent)}" for part in parts for link in ("of", "on")]

@@ -85,7 +85,7 @@ def example(family: ClipDino, node: Node, truth: dict[str, Mask], rivalling: int
     return Example({name: cue[:, inside] if cue.shape[1] > 1 else cue for name, cue in cues.items()}, shares, rivalling)
 
 
-def _masks(node: Node, names: Sequence[str]) -> Mask:
+def masks_of(node: Node, names: Sequence[str]) -> Mask:
     return Mask.union(child.shape for child in node.children if child.label in names)
 
 
@@ -96,7 +96,7 @@ def scene_examples(family: ClipDino, dataset: Dataset, count: int) -> Iterator[E
     }
     for index in spread(dataset, count):
         scene = dataset[index]
-        truth = {name: _masks(scene, members) for name, members in ({name: [name] for name in names} | kinds).items()}
+        truth = {name: masks_of(scene, members) for name, members in ({name: [name] for name in names} | kinds).items()}
         yield example(family, scene, truth, len(names))
 
 
@@ -143,7 +143,7 @@ def part_examples(family: ClipDino, dataset: Dataset, count: int) -> Iterator[Ex
     names = [part.label.name for part in thing.parts]
     for index in spread(dataset, count):
         for node in dataset[index].children:
-            truth = {name: _masks(node, [name]) for name in (*names, *LACKS.get(node.label, []))}
+            truth = {name: masks_of(node, [name]) for name in (*names, *LACKS.get(node.label, []))}
             yield example(family, node, truth, len(names))
 
 
