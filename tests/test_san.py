@@ -1,5 +1,7 @@
 """SAN's network, against the supplement's sizes and a plain rendering of the paper from open_clip and timm."""
 
+from dataclasses import replace
+
 import numpy as np
 import open_clip
 import pytest
@@ -9,6 +11,8 @@ from open_clip.transformer import QuickGELU, VisionTransformer
 from torch import nn
 from torch.nn.functional import adaptive_max_pool2d, interpolate, normalize
 
+from virreq_export import san_graphs
+from virreq_export.writer import write_graph
 from virreq_sdk import InputError, Knowledge
 from virreq_training import san_importers
 from virreq_training.checkpoint import Checkpoint
@@ -249,6 +253,13 @@ def test_clip_trains_at_its_own_rate(settings, rates):
         0,
         0.01,
     ]
+
+
+def test_the_ablations_and_the_large_models_pooling_pass_the_parity_gate(tmp_path):
+    switches = {"bias_per_head": False, "bias_per_layer": True, "sls": "learned", "adapter": {}}
+    network = small(14, clip_stride=20, blocks=4, sizing={"short_side": 96, "long_side": 192}, **switches)
+    [graph] = san_graphs.graphs(network, [], int8=False)
+    assert list(write_graph(replace(graph, variants={}), tmp_path).variants) == ["fp32"]  # it raises on disagreement
 
 
 def test_matching_finds_the_cheapest_pairs_where_greed_would_not():

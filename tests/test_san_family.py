@@ -71,13 +71,13 @@ def test_one_text_graph_serves_two_sets_of_templates(learnt):
     assert learnt.embed(PLAYGROUND) == 0
 
 
-def answer(labels, others, path=()):
+def answer(labels, others, path=(), **changes):
     """The image's quarters from the left are sky, a car's body, its wheel, and nothing that was proposed."""
     axes = {name: np.eye(5, dtype=np.float32)[n] for n, name in enumerate(["sky", "car", "wheel", "cow", "noise"])}
     axes |= {"auto": 0.95 * axes["car"] + 0.31 * axes["noise"], "cloud": 0.6 * axes["sky"] + 0.8 * axes["noise"]}
     masks = np.float32([[[1, 0, 0, 0]], [[0, 1, 1, 0]], [[0, 0, 1, 0]]]).repeat(8, axis=2)
     features = san.Features(Box(0, 0, 32, 1), masks, 30 * np.eye(3, 5, dtype=np.float32), np.full(3, 5, np.float32))
-    settings = san.Settings.of(Sizing(), Knowledge("car[wheel]", "sky"))
+    settings = san.Settings.of(Sizing(), Knowledge("car[wheel]", "sky")).model_copy(update=changes)
     question = Question(list(map(Label, labels)), path, Mask.full(features.image), others)
     request = san.Request(
         features, question, settings, lambda words: np.stack([axes.get(w, axes["cow"]) for w in words])
@@ -89,10 +89,15 @@ def answer(labels, others, path=()):
 def test_trained_names_claim_others_unless_they_are_asked_for_in_other_words():
     assert answer(["cow", "cloud"], others=True)[0] == {}
     assert answer(["cloud", "car"], others=False)[0]["cloud"][0] == 0
+    assert answer(["sky"], others=True, names=[])[0] == {"sky": (0, 8)}
     assert answer(["auto", "sky"], others=True)[0] == {"auto": (8, 24), "sky": (0, 8)}
     found, request = answer(["wheel"], others=True, path=("car",))
     assert found == {"wheel": (16, 24)}
     assert np.flatnonzero(request.evidence().maps > 0).tolist() == list(range(16, 24))
+
+
+def test_a_wording_stands_in_only_for_the_name_that_is_nearest():
+    assert answer(["sky"], others=True, alike=-1)[1].rivals.shape == (1, 3)  # "car" still competes
 
 
 def test_many_labels_get_the_answer_of_one_batch(monkeypatch):

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from virreq_export.gpu_variant import fp16
-from virreq_export.int8_convolutions import int8_convolutions
+from virreq_export.int8_convolutions import int8_network
 from virreq_export.photos import parity_photos
 from virreq_export.sources import Derive, GraphSource, Sample
 from virreq_sdk.bundle import ShapeRange
@@ -15,6 +15,8 @@ from virreq_sdk.images import Photo
 from virreq_sdk.masks import Mask
 from virreq_sdk.models import bpr as family
 from virreq_training.bpr import Bpr
+
+ENCODER = "network.encoder."
 
 
 class PatchGraph(nn.Module):
@@ -42,7 +44,11 @@ def graphs(network: Bpr, calibration: Sequence[Photo], int8: bool = True) -> lis
 
     variants: dict[str, Derive] = {"fp16": fp16}
     if int8:
-        variants["int8"] = partial(int8_convolutions, chosen=lambda name: not name.startswith("network.output."))
+        variants["int8"] = partial(
+            int8_network,
+            head=lambda name: not name.startswith((ENCODER, "network.output.", "network.likeness.")),
+            encoder=lambda name: name.startswith(ENCODER),
+        )
     patch, (first, second) = (config.side, config.side, 4), parity_photos()
     graph = GraphSource(
         name=family.GRAPH,

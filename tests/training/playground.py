@@ -73,7 +73,7 @@ def save_playground(folder, seeds, trees=True):
 
 def save_config(path, network, **settings):
     """`test_resnet` is timm's smallest ResNet."""
-    encoder = {"encoder": "test_resnet"} if network["family"] in ("segformer", "condinst") else {}
+    encoder = {"encoder": "test_resnet"} if network["family"] != "san" else {}
     defaults = {
         "network": {**encoder, "sizing": {"short_side": 96, "long_side": 128}, **network},
         "augmentation": {"crop": [128, 96], "scales": [0.9, 1.1], "jitter": 0.2},

@@ -44,6 +44,8 @@ class Encoder(nn.Module):
         if not set(strides) <= set(offered) or getattr(self.body, "output_fmt", "NCHW") != "NCHW":
             raise InputError(f"the encoder {name} has no channels-first maps at strides {strides}: try a ResNet")
         self.levels = [offered.index(stride) for stride in strides]
+        if not self.is_mit and max(strides) < offered[-1]:  # later stages would only cost time
+            self.body = timm.create_model(name, features_only=True, out_indices=range(max(self.levels) + 1))
         self.widths: list[int] = [widths[level] for level in self.levels]
         self.register_buffer("mean", 255 * torch.tensor(mean).view(3, 1, 1))
         self.register_buffer("deviation", 255 * torch.tensor(deviation).view(3, 1, 1))

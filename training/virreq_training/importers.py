@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from virreq_sdk.bundle import Weights
 from virreq_sdk.errors import InputError
 from virreq_sdk.files import PathLike
+from virreq_training.bpr import Bpr
 from virreq_training.checkpoint import check_tensors
 from virreq_training.condinst import CondInst
 from virreq_training.segformer import SegFormer
@@ -57,7 +58,7 @@ CONDINST_DROPPED = r"proposal_generator\.fcos_head\.cls_logits\.|mask_head\.|pix
 
 
 def import_encoder(
-    network: SegFormer | CondInst, source: PathLike, licence: str = "see the weights' source"
+    network: SegFormer | CondInst | Bpr, source: PathLike, licence: str = "see the weights' source"
 ) -> Weights:
     """Start a network's encoder from timm's weights, or from transformers' MiT or SegFormer, whose head is dropped.
 

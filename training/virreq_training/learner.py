@@ -13,7 +13,6 @@ from virreq_training.importers import import_condinst, import_encoder
 from virreq_training.recipe import Recipe
 from virreq_training.san import San
 from virreq_training.san_importers import import_clip, import_san
-from virreq_training.segformer import SegFormer
 from virreq_training.task import Task
 
 NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm)
@@ -38,7 +37,7 @@ class Learner(nn.Module):
             self.network.requires_grad_(False).get_submodule("adapter").requires_grad_(True)
 
     def forward(self, pixels: Tensor, embeddings: Tensor) -> Any:
-        """For (batch, ..., height, width, channels) uint8. Channels stay last in memory, where convolutions are fastest."""
+        """For (batch, ..., height, width, channels) uint8. Channels stay last in memory, for fast convolutions."""
         return self.task.forward(self.network, pixels.movedim(-1, -3).float(), embeddings)
 
     def train(self, mode: bool = True) -> "Learner":
@@ -56,7 +55,7 @@ class Learner(nn.Module):
             return import_clip(network) if isinstance(network, San) else ()
         if start.layout == "checkpoint":
             return self._continue(Checkpoint.load(start.weights, network.config.family), start.weights)
-        if start.layout == "encoder" and isinstance(network, SegFormer | CondInst):
+        if start.layout == "encoder" and not isinstance(network, San):
             return (import_encoder(network, start.weights, start.licence),)
         if start.layout == "condinst" and isinstance(network, CondInst):
             return (import_condinst(network, start.weights, start.licence),)
@@ -96,9 +95,9 @@ class Learner(nn.Module):
         return torch.optim.AdamW(listed, settings.rate, fused=True)
 
     def _frozen(self) -> list[nn.Module]:
-        if not isinstance(self.network, SegFormer | CondInst):
+        if isinstance(self.network, San):
             if self.recipe.frozen or self.recipe.frozen_norms != "none":
-                raise InputError(f"frozen and frozen_norms are not for a {self.network.config.family} network")
+                raise InputError("frozen and frozen_norms are not for SAN: set san.clip_rate")
             return []
         body = dict(self.network.encoder.body.named_modules())
         if unknown := [name for name in self.recipe.frozen if not name or name not in body]:

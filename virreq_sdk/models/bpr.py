@@ -16,7 +16,7 @@ from virreq_sdk.images import Photo
 from virreq_sdk.labels import Label, LabelPath
 from virreq_sdk.masks import Mask
 from virreq_sdk.models.base import Instance, Target, TypeII
-from virreq_sdk.sizing import Sizing
+from virreq_sdk.sizing import SIDE_MULTIPLE, Sizing
 from virreq_sdk.tree import Prompt
 
 NAME, GRAPH = "bpr", "bpr.patches"
@@ -26,7 +26,7 @@ CANDIDATES = 8  # along a patch's side: the places on an outline that are tried
 
 class Settings(BaseModel):
     patch: int = Field(default=64, ge=16, le=512)  # its side in the scaled image
-    side: int = Field(default=128, ge=16, le=512, multiple_of=16)  # at which the network sees it
+    side: int = Field(default=128, ge=SIDE_MULTIPLE, le=512, multiple_of=SIDE_MULTIPLE)  # at which the network sees it
     overlap: float = Field(default=0.25, ge=0.1, le=0.75)  # the greatest IoU of two patches
     sizing: Sizing = Sizing()
 

@@ -21,6 +21,7 @@ GRAPH = "san.image"
 STRIDE = 4  # of its masks
 BATCH = 256  # labels whose maps are in memory at once
 TINY = 1e-30  # keeps logarithms finite
+SAME = 0.999  # the cosine of a text with itself, less rounding
 
 
 class Name(BaseModel):
@@ -34,7 +35,7 @@ class Settings(BaseModel):
     sizing: Sizing
     names: list[Name]
     floor: float = Field(default=0.1, gt=0)  # the least score of "others"
-    alike: float = 0.9  # the cosine from which a name is taken for another wording of a label that is asked for
+    alike: float = 0.88  # the cosine from which a wording may stand for a name, as "automobile" for "car"
 
     @classmethod
     def of(cls, sizing: Sizing, knowledge: Knowledge) -> "Settings":
@@ -73,9 +74,13 @@ class Request:
         starts, count = np.cumsum([0, *map(len, groups)]), len(question.labels)
         texts = embed([wording for group in groups for wording in group])
         logits = np.maximum.reduceat(texts @ features.embeddings.T, starts[:-1])  # each label's best wording
-        likeness = np.maximum.reduceat((texts @ texts[: starts[count]].T).max(axis=1), starts[:-1])[count:]
+        cosines = np.maximum.reduceat(
+            texts[starts[count] :] @ texts[: starts[count]].T, starts[count:-1] - starts[count]
+        )
         own_level: Bools = np.array([name.level == len(question.path) for name in names], bool)
-        asked = likeness >= np.where(own_level, settings.alike, 0.999)
+        # A name stands back if it is asked for, or if it is the nearest to a wording that is, and much like it.
+        nearest = own_level[:, None] & (cosines >= cosines[own_level].max(axis=0, initial=settings.alike))
+        asked = (nearest | (cosines > SAME)).any(axis=1)
         logits = np.vstack([logits[:count], logits[count:][~asked], features.nothing])
         odds = np.exp(logits - logits.max(axis=0))
         shares = odds / odds.sum(axis=0)
