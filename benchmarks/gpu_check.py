@@ -29,7 +29,8 @@ from virreq_sdk.arrays import Pixels
 from virreq_sdk.backends.diagnosis import device_report
 from virreq_sdk.backends.tensorrt import sample
 from virreq_sdk.bundle import MANIFEST, Bundle
-from virreq_sdk.cuda.device import Gpu, open_gpu
+from virreq_sdk.cuda.device import Gpu
+from virreq_sdk.cuda.opening import open_gpu
 from virreq_sdk.cuda.partition import partition
 from virreq_sdk.cuda.probe_loop import CudaProbeLoop
 from virreq_sdk.cuda.self_check import loop_faults, partition_faults, random_case, same_masks
@@ -52,7 +53,7 @@ SAME_PIXELS = 0.97  # the share on which a GPU in fp16 must name the same region
 # The GPU is opened in a thread that then ends, and a tensor is still alive at exit.
 EXIT_TRIAL = """
 import sys, concurrent.futures, numpy
-from virreq_sdk.cuda.device import open_gpu
+from virreq_sdk.cuda.opening import open_gpu
 with concurrent.futures.ThreadPoolExecutor(1) as thread:
     gpu = thread.submit(open_gpu, int(sys.argv[1])).result()
     tensor = thread.submit(gpu.tensor, numpy.ones(9)).result()

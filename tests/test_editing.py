@@ -12,7 +12,7 @@ from PIL import Image
 
 from tests.shapes import noise, rectangle, scene_of, snapshot
 from virreq_sdk import InputError
-from virreq_sdk.editing import MAX_STEPS, History
+from virreq_sdk.history import MAX_STEPS, History
 from virreq_sdk.masks import Mask
 from virreq_sdk.tree import Request
 

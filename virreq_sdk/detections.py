@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from virreq_sdk.editing import History
 from virreq_sdk.errors import InputError, require
+from virreq_sdk.history import History
 from virreq_sdk.tree import UNNAMED, Node
 
 require("supervision", extra="supervision")

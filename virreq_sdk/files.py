@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from virreq_sdk.errors import InputError, MissingFileError
 
 PathLike = str | os.PathLike[str]
 MAX_TEXT_BYTES = 2_000_000  # of a file that people write: labels, a knowledge base, settings
+_DRAFT_STEM = 40  # characters of a name that its draft repeats, so that a long one leaves room
 
 
 def cache_folder() -> Path:
@@ -54,7 +55,18 @@ def same_file(first: Path, second: Path) -> bool:
 
 def _draft_beside(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:12]}.draft")
+    return path.with_name(f".{path.name[:_DRAFT_STEM]}.{uuid.uuid4().hex[:12]}.draft")
+
+
+def remove_drafts(files: Iterable[Path]) -> None:
+    """A process that was killed while it wrote one of these files has left a hidden draft beside it."""
+    stems: dict[Path, set[str]] = {}
+    for path in files:
+        stems.setdefault(path.parent, set()).add(path.name[:_DRAFT_STEM])
+    for folder, names in stems.items():
+        for draft in folder.glob(".*.draft"):
+            if (match := re.fullmatch(r"\.(.+)\.[0-9a-f]{12}\.draft", draft.name)) and match[1] in names:
+                draft.unlink(missing_ok=True)
 
 
 def write_file(path: PathLike, data: bytes) -> None:

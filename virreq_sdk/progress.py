@@ -15,11 +15,12 @@ Item = TypeVar("Item")
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
     """Show a bar with the time left, on a terminal."""
     console = Console(stderr=True, soft_wrap=True)
+    if not console.is_terminal:
+        yield from items
+        return
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     # Results that go to the same terminal are printed above the bar, not through it.
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty(), disable=not console.is_terminal
-    ) as bar:
+    with Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
         yield from bar.track(items, total=total, description=escape(description))
 
 

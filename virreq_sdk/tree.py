@@ -272,7 +272,7 @@ class Node:
 
     def rename(self, label: str) -> None:
         """Correct the label. A region's instances follow it; an instance leaves the region of its old label."""
-        from virreq_sdk.editing import rename
+        from virreq_sdk.renaming import rename
 
         with self._changing():
             rename(self, checked_name(label))

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 from tests.gpu import fake_driver
 from virreq_sdk.backends import cuda
 from virreq_sdk.bundle import Bundle, FamilyEntry, GraphEntry, Manifest, ShapeRange
-from virreq_sdk.cuda import compiler, device
+from virreq_sdk.cuda import compiler, opening
 from virreq_sdk.files import sha256
 
 
@@ -31,7 +31,7 @@ def driver(kernel_library, kernel_cache, tmp_path, monkeypatch):
     """PyCUDA is the emulator, and the cache holds no engine."""
     fake = fake_driver.Driver(kernel_library)
     monkeypatch.setitem(sys.modules, "pycuda.driver", fake)
-    monkeypatch.setattr(device, "_gpus", {})
+    monkeypatch.setattr(opening, "_gpus", {})
     monkeypatch.setenv("VIRREQ_CACHE", os.fspath(tmp_path))
     (tmp_path / "kernels").symlink_to(kernel_cache)
     yield fake
@@ -41,7 +41,7 @@ def driver(kernel_library, kernel_cache, tmp_path, monkeypatch):
 
 @pytest.fixture
 def gpu(driver):
-    return device.open_gpu()
+    return opening.open_gpu()
 
 
 @pytest.fixture

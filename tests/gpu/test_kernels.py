@@ -9,7 +9,7 @@ import pytest
 from benchmarks.synthetic import synthetic_scene
 from tests.gpu import fake_driver
 from virreq_sdk import DeviceError, InputError
-from virreq_sdk.cuda import compiler, device, pool
+from virreq_sdk.cuda import compiler, device, opening, pool
 from virreq_sdk.cuda.partition import partition as cuda_partition
 from virreq_sdk.cuda.probe_loop import MASK_BATCH, CudaProbeLoop
 from virreq_sdk.cuda.self_check import loop_faults, random_case
@@ -78,7 +78,7 @@ def test_a_faulty_kernel_is_refused_at_load(driver, tmp_path, right, wrong, step
     assert compiler.source().count(right) == 1
     driver.library = fake_driver.build_library(tmp_path, compiler.source().replace(right, wrong))
     with pytest.raises(DeviceError, match=f"disagree with NumPy .*{step}"):
-        device.open_gpu()
+        opening.open_gpu()
 
 
 @pytest.mark.parametrize("barrier", [1, 2], ids=["nms", "mask head"])
@@ -201,7 +201,7 @@ def test_a_grid_becomes_masks_in_five_launches_and_one_wait(gpu, driver):
 
 def test_four_threads_share_a_gpu_that_a_fifth_opened(driver):
     with ThreadPoolExecutor(1) as opener:
-        gpu = opener.submit(device.open_gpu).result()
+        gpu = opener.submit(opening.open_gpu).result()
     heads = case()[0]
     shared = loops(gpu, heads)
     with ThreadPoolExecutor(4) as threads:

@@ -1,4 +1,8 @@
-"""Backends, and the choice among them."""
+"""Backends, and the choice among them.
+
+A module here, or an entry point in the group "virreq.backends", is named after its device. The module's `BACKEND`, or
+the entry point, is called with the bundle, the device's number and the thread count.
+"""
 
 import importlib.util
 import logging
@@ -6,8 +10,9 @@ import re
 import sys
 import warnings
 
+from virreq_sdk import plugins
 from virreq_sdk.backends.base import Backend, Tensor
-from virreq_sdk.backends.diagnosis import require_onnxruntime
+from virreq_sdk.backends.wheels import require_onnxruntime
 from virreq_sdk.bundle import Bundle
 from virreq_sdk.errors import DeviceError, MissingExtraError
 
@@ -17,7 +22,7 @@ log = logging.getLogger("virreq")
 
 
 def open_backend(bundle: Bundle, device: str, threads: int | None) -> Backend:
-    """`device` is "auto", "cpu", "cuda" or "tensorrt". The last two may name a GPU, as in "cuda:1"."""
+    """`device` is "auto", "cpu", "cuda", "tensorrt" or a plug-in's. The last three take a number, as in "cuda:1"."""
     if device == "auto":
         backend = _best(bundle, threads)
         log.info("device 'auto' chose %s", backend.device)
@@ -27,15 +32,14 @@ def open_backend(bundle: Bundle, device: str, threads: int | None) -> Backend:
         from virreq_sdk.backends.cpu import CpuBackend
 
         return CpuBackend(bundle, threads)
-    if not (named := re.fullmatch(r"(cuda|tensorrt)(?::([0-9]+))?", str(device))):
-        raise DeviceError(f"unknown device {device!r}: choose 'auto', 'cpu', 'cuda' or 'tensorrt', or as in 'cuda:1'")
-    if named[1] == "cuda":
-        from virreq_sdk.backends.cuda import CudaBackend
-
-        return CudaBackend(bundle, int(named[2] or 0), threads)
-    from virreq_sdk.backends.tensorrt import TensorRtBackend
-
-    return TensorRtBackend(bundle, int(named[2] or 0))
+    named = re.fullmatch(r"([\w.-]+)(?::([0-9]+))?", str(device))
+    if not (named and (found := plugins.find(named[1], __name__, "BACKEND", "virreq.backends"))):
+        raise DeviceError(
+            f"unknown device {device!r}: choose 'auto', 'cpu', 'cuda' or 'tensorrt', or as in 'cuda:1', "
+            "or install its plug-in"
+        )
+    opened: Backend = found(bundle, int(named[2] or 0), threads)
+    return opened
 
 
 def _best(bundle: Bundle, threads: int | None) -> Backend:

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from virreq_sdk.backends.base import Graph, Tensor
-from virreq_sdk.backends.diagnosis import check_one_wheel, require_onnxruntime
 from virreq_sdk.backends.gpu import PRECISION, GpuBackend
 from virreq_sdk.backends.graph_files import for_onnxruntime
+from virreq_sdk.backends.wheels import check_one_wheel, require_onnxruntime
 from virreq_sdk.bundle import Bundle
-from virreq_sdk.cuda.device import DeviceTensor, Gpu, open_gpu
+from virreq_sdk.cuda.device import DeviceTensor, Gpu
+from virreq_sdk.cuda.opening import open_gpu
 from virreq_sdk.errors import DeviceError
 
 PROVIDER = "CUDAExecutionProvider"
@@ -90,3 +91,6 @@ class CudaBackend(GpuBackend):
 
     def load(self, name: str) -> Graph:
         return CudaGraph(for_onnxruntime(self.bundle, name, PRECISION), self.gpu, self.threads)
+
+
+BACKEND = CudaBackend

@@ -12,7 +12,8 @@ import numpy as np
 from virreq_sdk.backends.base import Tensor
 from virreq_sdk.bundle import ShapeRange
 from virreq_sdk.cuda.compiler import read_sealed, write_sealed
-from virreq_sdk.cuda.device import DeviceTensor, Gpu, Work, open_gpu
+from virreq_sdk.cuda.device import DeviceTensor, Gpu, Work
+from virreq_sdk.cuda.opening import open_gpu
 from virreq_sdk.errors import DeviceError
 
 OLDEST = (10, 1)  # the first with `set_device_memory`

@@ -36,7 +36,7 @@ def build_engines(bundle_folder: PathLike, index: int = 0) -> list[Path]:
 
 
 class TensorRtBackend(GpuBackend):
-    def __init__(self, bundle: Bundle, index: int = 0) -> None:
+    def __init__(self, bundle: Bundle, index: int = 0, threads: int | None = None) -> None:
         self._trt, gpu = open_tensorrt(index)
         super().__init__(bundle, gpu, "tensorrt")
         target = RECIPE, self._trt.__version__, gpu.name, gpu.architecture, platform.system(), platform.machine()
@@ -106,3 +106,6 @@ def sample(shape: tuple[int, ...], dtype: np.dtype[np.generic], shade: int | Non
 
 def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
+
+
+BACKEND = TensorRtBackend

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +12,7 @@ from virreq_sdk.batch.results import check_no_link, check_writable, is_tree_name
 from virreq_sdk.batch.sources import VIDEO_SUFFIXES, frame_count, image_files, is_video
 from virreq_sdk.batch.summary import SUMMARY, Row, write_summary
 from virreq_sdk.errors import InputError
-from virreq_sdk.files import PathLike
+from virreq_sdk.files import PathLike, remove_drafts
 from virreq_sdk.images import SUFFIXES
 from virreq_sdk.knowledge import Knowledge
 from virreq_sdk.models.base import Effort
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
 __all__ = ["Batch", "Outcome"]
 
 WORKERS = 1  # one graph already fills the cores, and a second image in the models only gets in its way
-_DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{12}\.draft")  # as `files.write_file` names them
 
 
 class Batch:
@@ -100,15 +98,4 @@ class Batch:
             yield outcome
         if self.summary:
             write_summary(self.summary, rows, self.job.vocabulary)
-        _remove_drafts(filter(None, written))
-
-
-def _remove_drafts(results: Iterable[Path]) -> None:
-    """A process that was killed while it wrote one of these files has left a hidden draft beside it."""
-    stems: dict[Path, set[str]] = {}
-    for path in results:
-        stems.setdefault(path.parent, set()).add(path.name[:40])
-    for folder, names in stems.items():
-        for draft in folder.glob(".*.draft"):
-            if (match := _DRAFT.fullmatch(draft.name)) and match[1] in names:
-                draft.unlink(missing_ok=True)
+        remove_drafts(filter(None, written))

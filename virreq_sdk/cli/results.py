@@ -3,11 +3,9 @@
 import json
 from dataclasses import dataclass
 
-from virreq_sdk.batch.results import Files, check_writable, is_tree_name
+from virreq_sdk.batch.results import Files
 from virreq_sdk.formats import tree_file
 from virreq_sdk.tree import Scene
-
-__all__ = ["Result", "check_writable", "is_tree_name", "print_tree"]
 
 
 @dataclass(frozen=True)

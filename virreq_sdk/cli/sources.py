@@ -1,15 +1,12 @@
-"""What the commands read: image files, saved trees, and the nodes in them."""
+"""What the commands read: an image or a saved tree, and the nodes in it."""
 
 from pathlib import Path
 
 from virreq_sdk.batch.results import is_tree_name
-from virreq_sdk.batch.sources import image_files
 from virreq_sdk.errors import InputError
 from virreq_sdk.formats import tree_file
 from virreq_sdk.images import Photo
 from virreq_sdk.tree import Node, Scene
-
-__all__ = ["chosen_nodes", "image_files", "open_scene"]
 
 
 def open_scene(source: Path, image: Path | None) -> Scene:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 import math
-import threading
 from typing import Any
 
 import numpy as np
@@ -17,35 +15,6 @@ from virreq_sdk.cuda.pool import SMALLEST, Lease, Pool
 from virreq_sdk.errors import DeviceError
 
 NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: other libraries' work on the default stream does not hold ours up
-
-_gpus: dict[int, Gpu] = {}
-_opening = threading.Lock()
-
-
-def open_gpu(index: int = 0) -> Gpu:
-    """The process's one handle on a GPU. Its kernels have been checked against NumPy."""
-    from virreq_sdk.cuda.self_check import check_kernels
-
-    with _opening:
-        if index not in _gpus:
-            gpu = Gpu(_driver(), index)
-            check_kernels(gpu)
-            _gpus[index] = gpu
-        return _gpus[index]
-
-
-def _driver() -> Any:
-    try:
-        driver = importlib.import_module("pycuda.driver")
-    except ModuleNotFoundError as error:
-        raise DeviceError(f"{error.name} is not installed: add virreq's 'gpu' extra (pip install \".[gpu]\")") from None
-    except ImportError as error:
-        raise DeviceError(f"PyCUDA does not load ({error}): install NVIDIA's driver") from None
-    try:
-        driver.init()
-    except driver.Error as error:
-        raise DeviceError(f"CUDA finds no GPU ({error}): check `nvidia-smi` and CUDA_VISIBLE_DEVICES") from None
-    return driver
 
 
 class Gpu:

@@ -15,12 +15,12 @@ from PIL import Image
 
 from virreq_sdk import rle
 from virreq_sdk.backends import Backend
-from virreq_sdk.editing import History
 from virreq_sdk.errors import InputError
 from virreq_sdk.formats import tree_file
 from virreq_sdk.formats.readers import open_dataset
 from virreq_sdk.formats.writers import write_dataset
 from virreq_sdk.geometry import Point
+from virreq_sdk.history import History
 from virreq_sdk.images import SUFFIXES, Photo, open_image
 from virreq_sdk.labels import LabelPath
 from virreq_sdk.masks import Mask, deepest_point

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
+from virreq_sdk.batch.results import is_tree_name
 from virreq_sdk.cli import options
-from virreq_sdk.cli.results import Result, is_tree_name
+from virreq_sdk.cli.results import Result
 from virreq_sdk.demo import KNOWLEDGE, PHOTO, installed_photo
 from virreq_sdk.errors import InputError
 from virreq_sdk.files import write_file

@@ -11,8 +11,8 @@ import typer
 from PIL import Image
 
 from virreq_sdk import demo
+from virreq_sdk.batch.results import check_writable, is_tree_name
 from virreq_sdk.cli import options
-from virreq_sdk.cli.results import check_writable, is_tree_name
 from virreq_sdk.errors import InputError
 from virreq_sdk.files import write_file
 from virreq_sdk.images import Photo

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
+from virreq_sdk.batch.results import check_writable
 from virreq_sdk.cli.dataset_options import DatasetArgument, FormatOption, ImagesOption, SplitOption
 from virreq_sdk.cli.options import BundleOption, DeviceOption, EffortOption, JsonOption, KnowledgeOption, ThreadsOption
-from virreq_sdk.cli.results import check_writable
 from virreq_sdk.files import check_free
 from virreq_sdk.formats.dataset import Dataset
 from virreq_sdk.formats.readers import open_dataset
