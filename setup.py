@@ -3,30 +3,31 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 # The wheels of ONNX Runtime overwrite each other, and so do OpenCV's, so only extras name them.
-OPENCV = "opencv-python-headless>=4.10"
+OPENCV = "opencv-python-headless>=4.10.0.84"  # the first for NumPy 2
 CPU = ["onnxruntime>=1.23", OPENCV]
 EXPORT = [
     "torch>=2.9",
     "torchvision>=0.24",
     "onnx>=1.18",
-    "onnxscript>=0.5",
+    "onnxscript>=0.7",
     "open_clip_torch>=3.0",
-    "transformers>=5.27",
+    "transformers>=5.20",
     "huggingface_hub>=1.0",
-    "timm>=1.0.17",
-    "safetensors>=0.5",
+    "timm>=1.0.22",
+    "safetensors>=0.8",
     "scikit-image>=0.24",
 ]
-TRAIN = ["accelerate>=1.10", "tensorboard>=2.18"]
+SCIPY = "scipy>=1.13"
+TRAIN = ["accelerate>=1.10", "tensorboard>=2.18", SCIPY]
 NVRTC = ["cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14", "nvtx"]
 GPU = ["onnxruntime-gpu[cuda,cudnn]>=1.27", OPENCV, "pycuda>=2026.1", *NVRTC]
-DATASETS = ["scipy>=1.13"]
 SERVE = ["fastapi>=0.115", "uvicorn>=0.30", "prometheus_client>=0.20"]
 RAY = ["ray[data]>=2.50"]
 SUPERVISION = ["supervision>=0.34"]  # older ones bring an OpenCV wheel of their own
 TOOLS = [
     *("playwright>=1.50", "schemathesis>=4.0", "requests"),
     *("pytest>=8", "hypothesis>=6.100", "ruff>=0.12", "mypy>=1.16", "types-PyYAML"),
+    *("import-linter>=2.18", "pip", "setuptools>=77"),
     *("psutil", "pillow-heif", "tifffile", "scikit-learn", "hotcoco>=1.3", "matplotlib"),
     # These compile the kernels and build the engines without a GPU.
     *(f"{package}; sys_platform == 'linux'" for package in NVRTC),
@@ -46,9 +47,9 @@ setup(
     package_data={"": ["py.typed", "*.json", "*.yaml", "presets/*.yaml", "configs/*.yaml", "*.cu", "page/*"]},
     install_requires=[
         "numpy>=2.0",
-        "Pillow>=11.0",
+        "Pillow>=11.3",
         "tokenizers>=0.21",
-        "typer>=0.35",
+        "typer>=0.29.1",
         "rich>=13.8",
         "pydantic>=2.8",
         "PyYAML>=6.0",
@@ -61,14 +62,14 @@ setup(
         "cpu": CPU,
         "gpu": GPU,
         "tensorrt": [*GPU, "tensorrt>=10.1"],
-        "datasets": DATASETS,
+        "datasets": [SCIPY],
         "export": EXPORT,
         "train": [*EXPORT, *TRAIN],
         "serve": SERVE,
         "ray": RAY,
         "supervision": SUPERVISION,
         "hub": ["huggingface_hub>=1.0"],
-        "dev": [*CPU, *SERVE, *RAY, *SUPERVISION, *DATASETS, *EXPORT, *TRAIN, *TOOLS],
+        "dev": [*CPU, *SERVE, *RAY, *SUPERVISION, *EXPORT, *TRAIN, *TOOLS],
     },
     entry_points={
         "console_scripts": ["virreq = virreq_sdk.cli:main"],
