@@ -14,8 +14,8 @@ from huggingface_hub import constants
 from PIL import Image
 
 from tests.bundles import load_untrained
+from tests.pages import blocks
 from tests.shapes import disc, iou, noise, scene_of
-from tests.test_manual import blocks
 from virreq_sdk import BundleError, InputError, Recognizer
 from virreq_sdk.detections import attach_detections, to_detections
 from virreq_sdk.files import sha256

@@ -22,9 +22,9 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from pycocotools import mask as coco_mask
 
+from tests.pages import blocks
 from tests.servers import Client, serving
 from tests.shapes import encoded, noise
-from tests.test_manual import blocks
 from virreq_sdk import InputError, Knowledge
 from virreq_sdk.formats import tree_file
 from virreq_sdk.serve import listen
