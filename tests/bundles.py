@@ -1,6 +1,8 @@
 """Small generated bundles, as fixtures. Most of their networks are untrained, but do return regions and instances."""
 
+import os
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -39,13 +41,20 @@ def tiny_checkpoints():
 
 
 @pytest.fixture(scope="session")
-def tiny_bundle(tiny_checkpoints, tmp_path_factory):
-    """The folder of both, exported once a run. Copy it before changing it."""
-    from virreq_export.checkpoints import checkpoint_source
-    from virreq_export.writer import write_bundle
+def bundles(tmp_path_factory):
+    """Where they are exported. `.ci/lowest` names a folder that has them, so that its tests need no torch."""
+    return Path(os.environ.get("VIRREQ_TEST_BUNDLES") or tmp_path_factory.mktemp("bundles"))
 
-    folder = tmp_path_factory.mktemp("tiny-bundle")
-    write_bundle(folder, lambda: checkpoint_source(tiny_checkpoints[0]), lambda: checkpoint_source(tiny_checkpoints[1]))
+
+@pytest.fixture(scope="session")
+def tiny_bundle(bundles, request):
+    """The folder of both, exported once a run. Copy it before changing it."""
+    if not (folder := bundles / "segformer+condinst").exists():
+        from virreq_export.checkpoints import checkpoint_source
+        from virreq_export.writer import write_bundle
+
+        first, second = request.getfixturevalue("tiny_checkpoints")
+        write_bundle(folder, lambda: checkpoint_source(first), lambda: checkpoint_source(second))
     return folder
 
 
@@ -55,24 +64,22 @@ def tiny_recognizer(tiny_bundle):
 
 
 @pytest.fixture(scope="session")
-def mixed_bundle(tiny_bundle, recognizer, tmp_path_factory):
+def mixed_bundle(bundles, tiny_bundle, recognizer):
     """A function from "segformer+sam2" or "default+condinst" to that bundle's folder."""
-    from virreq_export.sources import ExportedFamily
-    from virreq_export.writer import write_bundle
-
-    folders = {}
 
     def folder_of(pairing):
-        if pairing not in folders:
+        if not (folder := bundles / pairing).exists():
+            from virreq_export.sources import ExportedFamily
+            from virreq_export.writer import write_bundle
+
             tiny, default = Bundle(tiny_bundle), recognizer.bundle
             first, second = {"segformer+sam2": (tiny, default), "default+condinst": (default, tiny)}[pairing]
-            folders[pairing] = tmp_path_factory.mktemp("mixed-bundle")
             write_bundle(
-                folders[pairing],
+                folder,
                 lambda: ExportedFamily(first, first.manifest.type1),
                 lambda: ExportedFamily(second, second.manifest.type2),
             )
-        return folders[pairing]
+        return folder
 
     return folder_of
 
@@ -100,18 +107,20 @@ def playground_runs(playground_folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def san_bundle(playground_runs, playground_folder, tiny_bundle, tmp_path_factory):
+def san_bundle(bundles, playground_folder, tiny_bundle, request):
     """That SAN and that refiner, around the untrained CondInst."""
+    if (folder := bundles / "san+condinst+bpr").exists():
+        return folder
     from virreq_export.checkpoints import checkpoint_source
     from virreq_export.sources import ExportedFamily
     from virreq_export.writer import write_bundle
     from virreq_training.checkpoint import Checkpoint
 
     def source(name):
-        checkpoint = Checkpoint.load(playground_runs / name / "checkpoint.safetensors")
+        checkpoint = Checkpoint.load(runs / name / "checkpoint.safetensors")
         return lambda: checkpoint_source(checkpoint, [Photo.open(playground_folder / "0.png")])
 
-    folder, tiny = tmp_path_factory.mktemp("san-bundle"), Bundle(tiny_bundle)
+    runs, tiny = request.getfixturevalue("playground_runs"), Bundle(tiny_bundle)
     write_bundle(folder, source("san"), lambda: ExportedFamily(tiny, tiny.manifest.type2), refiner=source("bpr"))
     return folder
 

@@ -87,7 +87,7 @@ def test_only_a_bundle_with_a_refiner_needs_a_newer_reader(san_bundle, tiny_bund
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [({"family": "segfix"}, "needs the refiner 'segfix'"), ({"settings": {"side": 3}}, "side")]
+    ("change", "cause"), [({"family": "segfix"}, "model refiner 'segfix'"), ({"settings": {"side": 3}}, "side")]
 )
 def test_a_refiner_that_cannot_be_used_is_refused(san_bundle, tmp_path, change, cause):
     for file in san_bundle.glob("embeddings.*"):

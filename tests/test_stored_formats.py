@@ -110,6 +110,22 @@ def test_a_manifest_with_any_value_changed_answers_or_is_refused(tiny_bundle, tm
     check()
 
 
+@pytest.mark.parametrize("family", ["type1", "refiner"])
+def test_odd_settings_of_san_and_the_refiner_answer_or_are_refused(family, san_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "CpuGraph", functools.cache(cpu.CpuGraph))
+    manifest = json.loads((san_bundle / MANIFEST).read_text())
+    folder = linked_copy(san_bundle, tmp_path / "bundle", manifest)
+    assert len(answers(load_untrained(folder))) > 1
+
+    @given(with_one_change(manifest[family]["settings"]))
+    def check(changed):
+        (folder / MANIFEST).write_text(json.dumps(manifest | {family: manifest[family] | {"settings": changed}}))
+        with suppress(VirreqError):
+            assert len(answers(load_untrained(folder))) > 1
+
+    check()
+
+
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [

@@ -36,9 +36,8 @@ class MissingExtraError(VirreqError, ImportError):
 def require(*modules: str, extra: str) -> None:
     """Check that the top-level modules of an extra are installed, without importing them."""
     if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
-        raise MissingExtraError(
-            f"{', '.join(missing)} is not installed: add virreq's '{extra}' extra (pip install \".[{extra}]\")"
-        )
+        subject = f"{', '.join(missing)} {'are' if missing[1:] else 'is'}"
+        raise MissingExtraError(f"{subject} not installed: add virreq's '{extra}' extra (pip install \".[{extra}]\")")
 
 
 def one_line(text: str) -> str:

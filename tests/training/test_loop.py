@@ -70,7 +70,7 @@ def test_two_processes_take_the_same_steps_as_one(command, network, playground_f
         [*torchrun, *command("two", "--json", **settings)], env=ONE_THREAD, capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["validation"]
+    assert json.loads(done.stdout.splitlines()[-1])["validation"]  # torch 2.9's Gloo prints there too
 
     recipe = Recipe.load(tmp_path / "config.yaml")
     start = flat(Learner(recipe, task_of(recipe, open_material(recipe, playground_folder))).network.state_dict())

@@ -14,7 +14,7 @@ from virreq_sdk.models.san import STRIDE
 from virreq_sdk.sizing import Sizing
 from virreq_training.adapter import Adaptable, adapter_of
 from virreq_training.text import TextModel
-from virreq_training.vit import Block, ClipTower, Positions, Size, Tower, to_tokens
+from virreq_training.vit import Block, ClipTower, Positions, Size, Tower, heads_divide, to_tokens
 
 PATCH, GRID = 16, 40  # of the side network, and the side of its position embedding
 FUSIONS = 4  # CLIP's layers that it reads: evenly spaced, from layer 0 to the split
@@ -57,11 +57,7 @@ class SanConfig(Adaptable):
     )
     sizing: Sizing = Sizing(short_side=640, long_side=2560, enlarge=True)
 
-    @model_validator(mode="after")
-    def _heads_divide(self) -> "SanConfig":
-        if self.width % self.heads:
-            raise ValueError("the width is a multiple of the heads")
-        return self
+    _heads_divide = model_validator(mode="after")(heads_divide)
 
     @property
     def text(self) -> TextModel:

@@ -1,6 +1,6 @@
 """The parts of a vision transformer that SAN's two halves share, and CLIP's image encoder made of them."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from open_clip.transformer import QuickGELU
@@ -65,6 +65,12 @@ class Block(nn.Module):
         return x + self.fc2(self.activation(self.fc1(self.norm2(x))))  # type: ignore[no-any-return]
 
 
+def heads_divide(config: Any) -> Any:
+    if config.width % config.heads:
+        raise ValueError("the width is a multiple of the heads")
+    return config
+
+
 class Tower(BaseModel):
     """The sizes of a CLIP image encoder."""
 
@@ -76,11 +82,7 @@ class Tower(BaseModel):
     patch: int = Field(default=16, ge=1, le=64)
     grid: int = Field(default=14, ge=1, le=256)  # the side of its position embedding
 
-    @model_validator(mode="after")
-    def _heads_divide(self) -> "Tower":
-        if self.width % self.heads:
-            raise ValueError("the width is a multiple of the heads")
-        return self
+    _heads_divide = model_validator(mode="after")(heads_divide)
 
 
 class ClipTower(nn.Module):

@@ -19,7 +19,7 @@ from virreq_sdk.models.base import Instance, Target, TypeII
 from virreq_sdk.sizing import SIDE_MULTIPLE, Sizing
 from virreq_sdk.tree import Prompt
 
-NAME, GRAPH = "bpr", "bpr.patches"
+GRAPH = "bpr.patches"
 MAX_PATCHES = 32  # in one run of the graph
 CANDIDATES = 8  # along a patch's side: the places on an outline that are tried
 
@@ -111,3 +111,6 @@ class Refined(TypeII[tuple[Any, Photo]]):
 
     def _logits(self, patches: Pixels) -> Floats:
         return np.asarray(self.backend.run(GRAPH, patches=patches)["logits"])
+
+
+REFINER = Refined
