@@ -48,7 +48,7 @@ setup(
     install_requires=[
         "numpy>=2.0",
         "Pillow>=11.3",
-        "tokenizers>=0.21",
+        "tokenizers>=0.21,<1",  # 1.0 has another API, and transformers does not take it yet
         "typer>=0.29.1",
         "rich>=13.8",
         "pydantic>=2.8",
