@@ -172,7 +172,7 @@ def test_a_killed_first_build_leaves_no_bundle_and_the_next_one_clears_up(tmp_pa
     wait_for(lambda: any(tmp_path.glob("*.started")))
     killed.send_signal(signal.SIGKILL)
     killed.communicate(timeout=120)  # the builder shares this pipe, so it has stopped too
-    assert not any((tmp_path / "cache").glob("default-*/"))
+    assert not any(path.is_dir() for path in (tmp_path / "cache").glob("default-*"))
     (tmp_path / "go").touch()
     subprocess.run(LOAD, env=slow_builder, check=True)
     assert [path.name for path in (tmp_path / "cache").rglob("*") if path.suffix != ".lock"][1:] == ["manifest.json"]

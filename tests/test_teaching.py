@@ -13,8 +13,8 @@ from virreq_sdk.cli import run
 from virreq_sdk.demo import installed_photo
 from virreq_sdk.geometry import Box
 from virreq_sdk.masks import Mask
+from virreq_sdk.models.lessons import RIDGE, Lessons, Sums
 from virreq_sdk.teaching.examples import examples_of
-from virreq_sdk.teaching.lessons import RIDGE, Lessons, Sums
 from virreq_sdk.tree import Prompt, Request, Scene
 
 SIZE = (96, 72)  # small images take few tokens

@@ -18,11 +18,10 @@ from virreq_sdk.images import Channels, ImageSource, Photo
 from virreq_sdk.knowledge import Knowledge
 from virreq_sdk.models import open_families
 from virreq_sdk.models.base import Effort
-from virreq_sdk.models.clip_dino import ClipDino
+from virreq_sdk.models.lessons import Lessons
 from virreq_sdk.parsing import MIN_AREA, MIN_SCORE, STRIDE, Parser
 from virreq_sdk.responder import ModelResponder
 from virreq_sdk.teaching import storage, teacher
-from virreq_sdk.teaching.lessons import Lessons
 from virreq_sdk.tree import Scene
 from virreq_sdk.warmup import warmup
 
@@ -37,8 +36,7 @@ class Recognizer:
         self.bundle = backend.bundle
         self.effort = effort
         self.type1, self.type2 = open_families(backend, effort)
-        if isinstance(self.type1, ClipDino):
-            self.type1.lessons = storage.read_lessons(self.bundle)
+        self.type1.lessons = storage.read_lessons(self.bundle)
 
     @classmethod
     def load(
@@ -69,7 +67,7 @@ class Recognizer:
 
     @property
     def lessons(self) -> Lessons:
-        return self.type1.lessons if isinstance(self.type1, ClipDino) else Lessons()
+        return self.type1.lessons
 
     @property
     def taught(self) -> dict[str, int]:
@@ -112,7 +110,7 @@ class Recognizer:
 
     def teach(self, scenes: Iterable[Scene]) -> "Recognizer":
         """A new recognizer that has also learnt from these labelled scenes. This one stays as it is."""
-        return self._with_lessons(teacher.teach(self._teachable(), scenes))
+        return self._with_lessons(teacher.teach(self.type1, scenes))
 
     def lend_parts(self, source: str, target: str) -> "Recognizer":
         """A new recognizer that uses what was taught of one thing's parts for another's: "car" to "caravan"."""
@@ -125,13 +123,8 @@ class Recognizer:
         """Write the bundle, with all that was taught, into a new folder."""
         storage.save_bundle(self.bundle, self.lessons, folder)
 
-    def _teachable(self) -> ClipDino:
-        if not isinstance(self.type1, ClipDino):
-            raise InputError(f"only the default Type-I family can be taught: train {self.type1.entry.family} instead")
-        return self.type1
-
     def _with_lessons(self, lessons: Lessons) -> "Recognizer":
-        student, family = copy.copy(self), copy.copy(self._teachable())  # the loaded graphs are shared
+        student, family = copy.copy(self), copy.copy(self.type1)  # the loaded graphs are shared
         student.type1, family.lessons = family, lessons
         return student
 
@@ -168,9 +161,6 @@ class Recognizer:
 
     def embed(self, knowledge: Knowledge | PathLike) -> int:
         """Store the text embeddings of a vocabulary in the bundle's folder. Returns how many were new."""
-        labels = [(concept.label, path) for path, concepts in Knowledge.of(knowledge).levels() for concept in concepts]
-        return sum(
-            family.texts.store(prompt for label, path in labels for prompt in family.prompts(label, path))
-            for family in (self.type1, self.type2)
-            if family.entry.text_encoder
-        )
+        knowledge = Knowledge.of(knowledge)
+        families = [family for family in (self.type1, self.type2) if family.entry.text_encoder]
+        return sum(family.texts.store(family.prompts_of(knowledge)) for family in families)

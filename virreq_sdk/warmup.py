@@ -32,10 +32,8 @@ def warmup(recognizer: Recognizer, size: Size, knowledge: Knowledge | PathLike) 
     for name in manifest.graphs:
         if name not in text_graphs:  # those are large, and load below if a label needs one
             recognizer.backend.graph(name)
-    labels = [(concept.label, path) for path, concepts in knowledge.levels() for concept in concepts]
     for family in (recognizer.type1, recognizer.type2):
-        prompts = [prompt for label, path in labels for prompt in family.prompts(label, path)]
-        if prompts and family.entry.text_encoder:
+        if prompts := family.prompts_of(knowledge):
             family.texts.embed(prompts)
 
     with recognizer.open(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)) as scene:

@@ -6,7 +6,7 @@ from PIL import ImageColor
 from virreq_sdk.arrays import Floats
 from virreq_sdk.geometry import Box
 from virreq_sdk.images import Photo
-from virreq_sdk.labels import Label, LabelPath
+from virreq_sdk.labels import Label
 from virreq_sdk.models.base import Question, TypeI
 from virreq_sdk.partition import OTHERS, Scores
 
@@ -16,9 +16,6 @@ NO_COLOUR = (-1000, -1000, -1000)
 
 
 class Colours(TypeI[tuple[Floats, Box]]):
-    def prompts(self, label: Label, path: LabelPath) -> list[str]:
-        return []
-
     def encode(self, photo: Photo, window: Box) -> tuple[Floats, Box]:
         """Once for each scene. A family with a network calls `self.backend.run("colours.image", ...)` here."""
         return photo.resized(CELLS).astype(np.float32), window

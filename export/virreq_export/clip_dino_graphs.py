@@ -6,35 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from virreq_export.layers import IMAGENET_STATS, Normalise, attend, gelu, linear
+from virreq_export.layers import IMAGENET_STATS, Normalise, attend, gelu, linear, stretch
 from virreq_export.siglip import perceptron, transform
 from virreq_sdk.models.clip_dino import CLIP_PATCH, DINO_PATCH
 
 SIGLIP_STATS = (0.5,) * 3, (0.5,) * 3
 SHARP, SMOOTH = 10, 5  # how strongly a cell prefers the cells most like it
-
-
-def stretch(grid: Tensor, rows: int, columns: int, mode: str) -> Tensor:
-    """Resize (h, w, channels) to (rows * columns, channels), as two products: far faster than ONNX's Resize."""
-
-    def matrix(old: int, new: int) -> Tensor:
-        if mode == "antialiased":
-            return _antialiased(old, new)
-        identity = (torch.arange(old)[:, None] == torch.arange(old)).float()[None, None]
-        return nn.functional.interpolate(identity, (new, old), mode=mode)[0, 0]
-
-    taller = (matrix(grid.shape[0], rows) @ grid.flatten(1)).reshape(rows, grid.shape[1], grid.shape[2])
-    return (matrix(grid.shape[1], columns) @ taller).flatten(0, 1)
-
-
-def _antialiased(old: int, new: int) -> Tensor:
-    """The (new, old) weights of PyTorch's antialiased bicubic filter, which TensorRT's Resize lacks."""
-    centres = torch.arange(new).float() + 0.5
-    step = old / (centres.max() + 0.5)
-    away = ((torch.arange(old) + 0.5 - (centres * step)[:, None]) / step.clamp(min=1)).abs().clamp(max=2)
-    near, far = (1.5 * away - 2.5) * away * away + 1, ((2.5 - 0.5 * away) * away - 4) * away + 2
-    weights = torch.where(away < 1, near, far)
-    return weights / weights.sum(1, keepdim=True)
 
 
 class Patches(nn.Module):
@@ -60,8 +37,9 @@ class SiglipImage(nn.Module):
     """(16 rows, 16 columns, 3) pixels to each patch's embedding (rows, columns, 768), and the whole image's (768).
 
     The model pools its patches by attention. A patch's embedding is what it would give if it attended to that patch
-    alone (after MaskCLIP, Zhou and colleagues, 2022). Two fitted numbers for each head improve on that: `gains` weighs
-    the head's values, and `trust` turns its attention into the embedding's length, which is its say in `mix`.
+    alone (after MaskCLIP, Zhou and colleagues, 2022). Fitted constants improve on that. `gains` weighs each pooling
+    head's values. And since many patches hold notes on the whole image in place of their own content, `trust` gives
+    each embedding a length, which is its say in `mix`.
     """
 
     probes: Tensor
@@ -81,20 +59,19 @@ class SiglipImage(nn.Module):
         self.register_buffer("trust", torch.tensor(trust))
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        patches, whole = self.pool(*self.heads(pixels))
+        patches, whole = self.pool(self.tokens(pixels))
         return patches.reshape(pixels.shape[0] // CLIP_PATCH, pixels.shape[1] // CLIP_PATCH, -1), whole
 
-    def heads(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """What the pooling heads see: values (patches, heads, 64) and attention logits (patches, heads)."""
-        x = self.norm(transform(self.layers, self.patches(pixels)[None])[0])
-        return self.value(x).unflatten(1, (len(self.gains), -1)), x @ self.probes
+    def tokens(self, pixels: Tensor) -> Tensor:
+        return self.norm(transform(self.layers, self.patches(pixels)[None])[0])  # type: ignore[no-any-return]
 
-    def pool(self, values: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def pool(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         head: Any = self.head
+        values, logits = self.value(tokens).unflatten(1, (len(self.gains), -1)), tokens @ self.probes
         whole = (logits.softmax(0)[..., None] * values).sum(0, keepdim=True)
         x = head.attention.out_proj(torch.cat([whole, values * self.gains]).flatten(1))
         embeddings = nn.functional.normalize(x + perceptron(head.mlp, head.layernorm(x)), dim=1)
-        say = (logits * self.trust).sum(1, keepdim=True).softmax(0) * logits.shape[0]
+        say = (tokens * self.trust).sum(1, keepdim=True).softmax(0) * tokens.shape[0]
         return embeddings[1:] * say, embeddings[0]
 
 

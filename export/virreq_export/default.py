@@ -133,8 +133,7 @@ def _stock_type1(
     tokens, head, pool = outputs.last_hidden_state, vision.head, vision.head.attention
     values = nn.functional.linear(tokens[0], pool.in_proj_weight, pool.in_proj_bias).chunk(3, 1)[2]
     x = pool.out_proj(values * torch.tensor(heads["gains"]).repeat_interleave(pool.head_dim))
-    attention = pool(head.probe, tokens, tokens, average_attn_weights=False)[1][0, :, 0]
-    say = (torch.tensor(heads["trust"]) @ attention.log()).softmax(0)[:, None]
+    say = (tokens[0] @ torch.tensor(heads["trust"])).softmax(0)[:, None]
     patches, whole = normalize(x + head.mlp(head.layernorm(x))) * say, normalize(outputs.pooler_output)[0]
     grid = [side // CLIP_PATCH for side in clip_pixels.shape[:2]]
     cells = [side // DINO_PATCH for side in dino_pixels.shape[:2]]

@@ -49,3 +49,26 @@ def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
 def split_qkv(weight: Tensor, bias: Tensor) -> nn.ModuleList:
     """Three products are faster than one that has to be cut in three afterwards."""
     return nn.ModuleList(linear(*pair) for pair in zip(weight.chunk(3), bias.chunk(3), strict=True))
+
+
+def stretch(grid: Tensor, rows: int, columns: int, mode: str) -> Tensor:
+    """Resize (h, w, channels) to (rows * columns, channels), as two products: far faster than ONNX's Resize."""
+
+    def matrix(old: int, new: int) -> Tensor:
+        if mode == "antialiased":
+            return _antialiased(old, new)
+        identity = (torch.arange(old)[:, None] == torch.arange(old)).float()[None, None]
+        return nn.functional.interpolate(identity, (new, old), mode=mode)[0, 0]
+
+    taller = (matrix(grid.shape[0], rows) @ grid.flatten(1)).reshape(rows, grid.shape[1], grid.shape[2])
+    return (matrix(grid.shape[1], columns) @ taller).flatten(0, 1)
+
+
+def _antialiased(old: int, new: int) -> Tensor:
+    """The (new, old) weights of PyTorch's antialiased bicubic filter, which TensorRT's Resize lacks."""
+    centres = torch.arange(new).float() + 0.5
+    step = old / (centres.max() + 0.5)
+    away = ((torch.arange(old) + 0.5 - (centres * step)[:, None]) / step.clamp(min=1)).abs().clamp(max=2)
+    near, far = (1.5 * away - 2.5) * away * away + 1, ((2.5 - 0.5 * away) * away - 4) * away + 2
+    weights = torch.where(away < 1, near, far)
+    return weights / weights.sum(1, keepdim=True)

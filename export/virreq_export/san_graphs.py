@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from virreq_export.clip import text_source
-from virreq_export.clip_dino_graphs import stretch
 from virreq_export.cpu_variant import int8_transformer
 from virreq_export.gpu_variant import fp16
-from virreq_export.layers import attend, gelu
+from virreq_export.layers import attend, gelu, stretch
 from virreq_export.network_graphs import as_batch, image_graph
 from virreq_export.photos import parity_photos
 from virreq_export.sources import GraphSource, TextSource

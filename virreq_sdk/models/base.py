@@ -13,8 +13,10 @@ from virreq_sdk.bundle import FamilyEntry
 from virreq_sdk.errors import first_fault
 from virreq_sdk.geometry import Box
 from virreq_sdk.images import Photo
+from virreq_sdk.knowledge import Knowledge
 from virreq_sdk.labels import Label, LabelPath
 from virreq_sdk.masks import Mask
+from virreq_sdk.models.lessons import Lessons
 from virreq_sdk.partition import Scores
 from virreq_sdk.texts import Texts
 from virreq_sdk.tree import Prompt
@@ -70,13 +72,19 @@ class Family(ABC):
         except ValidationError as error:
             raise self.backend.bundle.damaged(f"settings of {self.entry.family}: {first_fault(error)}") from None
 
-    @abstractmethod
     def prompts(self, label: Label, path: LabelPath) -> list[str]:
         """The texts that this family embeds for a label under a path, so that they can be precomputed."""
+        return label.wordings if self.entry.text_encoder else []
+
+    def prompts_of(self, knowledge: Knowledge) -> list[str]:
+        labels = [(concept.label, path) for path, concepts in knowledge.levels() for concept in concepts]
+        return [prompt for label, path in labels for prompt in self.prompts(label, path)]
 
 
 class TypeI(Family, Generic[Handle]):
     """Splits a node into named regions."""
+
+    lessons = Lessons()  # what was taught, if the family can be
 
     def window(self, image: Box, box: Box) -> Box:
         """The part of the image to encode for a node with that box. Features are cached by window."""

@@ -17,7 +17,6 @@ from virreq_sdk.models.features import Features
 from virreq_sdk.models.formula import SHARE_TO_LOGIT, sigmoid, softmax
 from virreq_sdk.models.words import Level, Settings, Words
 from virreq_sdk.partition import OTHERS, Scores
-from virreq_sdk.teaching.lessons import Lessons
 
 GRAPH = "clip_dino.image"
 CLIP_PATCH, DINO_PATCH = 16, 14
@@ -26,6 +25,7 @@ MIN_PATCHES, MAX_PATCHES = 4, 64  # CLIP's, along one side; a longer image is sq
 VIEWS = {"fast": [(0.45, False)], "balanced": [(1.0, False)], "best": [(2.0, False), (1.0, True), (0.4, False)]}
 GUIDE_PIXELS = 8  # along a cell's side
 MIN_TOKENS, PIXELS_A_TOKEN = 110, 36  # a small window has too little detail to repay all the tokens
+PASSES = 2
 BATCH = 64  # labels judged at once, which bounds memory
 CONTRAST = 2.5  # edges are snapped on sharpened shares: on logits, a sure region would push into an unsure one
 PARTS_DOUBT = 1.3  # a part's gate is its log-odds plus this: a user who names a part mostly knows that it is there
@@ -43,8 +43,6 @@ class Handle:
 
 
 class ClipDino(TypeI[Handle]):
-    lessons = Lessons()
-
     @cached_property
     def settings(self) -> Settings:
         return self.read_settings(Settings)
@@ -69,9 +67,11 @@ class ClipDino(TypeI[Handle]):
             for grid, (_, turned) in zip(grids, VIEWS[self.effort], strict=True)
         ]
         features = (
-            views[0] if len(views) == 1 else Features.blended(list(zip(views, map(self._cells, grids), strict=True)), cells)
+            views[0]
+            if len(views) == 1
+            else Features.blended(list(zip(views, map(self._cells, grids), strict=True)), cells)
         )
-        guide = Guide(source.resized((cells[0] * GUIDE_PIXELS, cells[1] * GUIDE_PIXELS)))
+        guide = Guide(source.resized((cells[0] * GUIDE_PIXELS, cells[1] * GUIDE_PIXELS)), cells)
         return Handle(window, cells, features, guide)
 
     def _cells(self, grid: Size) -> Size:
@@ -89,13 +89,14 @@ class ClipDino(TypeI[Handle]):
 
     def scores(self, handle: Handle, question: Question) -> Scores:
         shares = self._corrected(handle, question, self.text_shares(handle, question))
+        shares = shares if question.path else handle.guide.level(shares)
         inside = self.context(handle, question).weights > 0
         first = int(not question.others)
         winners = first + np.unique(shares[first:, inside].argmax(axis=0))
         shares = np.maximum(shares[winners], 1e-6) ** CONTRAST
         # Parts often differ little in colour, and taught labels are already near their edges: more passes blur them.
         taught = any(self.lessons.correction(question.path, label.name) for label in question.labels)
-        passes = 1 if taught or question.path else 3
+        passes = 1 if taught or question.path else PASSES
         snapped = handle.guide.snap((shares / shares.sum(axis=0)).reshape(-1, *handle.cells[::-1]), passes)
         return Scores(
             SHARE_TO_LOGIT * snapped, tuple(row - 1 if row else OTHERS for row in winners.tolist()), handle.window

@@ -11,7 +11,6 @@ from pydantic import BaseModel, Field
 from virreq_sdk.arrays import Array, Ints, Pixels
 from virreq_sdk.geometry import Box, Point, Size
 from virreq_sdk.images import Photo
-from virreq_sdk.labels import Label, LabelPath
 from virreq_sdk.masks import Mask, deepest_point
 from virreq_sdk.models.base import Instance, Target, TypeII
 from virreq_sdk.probe_loop import Heads, Picks, ProbeLoop, Probes, Queries, grid_points
@@ -43,9 +42,6 @@ class CondInst(TypeII[tuple[ProbeLoop, Box]]):
     @cached_property
     def settings(self) -> Settings:
         return self.read_settings(Settings)
-
-    def prompts(self, label: Label, path: LabelPath) -> list[str]:
-        return label.wordings
 
     def encode(self, photo: Photo) -> tuple[ProbeLoop, Box]:
         pixels, size = network_input(photo, self.settings.sizing)

@@ -13,10 +13,9 @@ from virreq_sdk.arrays import Array, Floats
 from virreq_sdk.backends import Tensor
 from virreq_sdk.geometry import Box, Point
 from virreq_sdk.images import Photo
-from virreq_sdk.labels import Label, LabelPath
 from virreq_sdk.masks import Mask, deepest_point
 from virreq_sdk.models.base import Instance, Target, TypeII
-from virreq_sdk.models.formula import Formula, sigmoid
+from virreq_sdk.models.formula import SHARE_TO_LOGIT, Formula, sigmoid, softmax
 from virreq_sdk.models.mask_cues import areas, evidence_cues, mean_inside, piece_iou, shape_cues
 from virreq_sdk.partition import OTHERS, Scores
 from virreq_sdk.tree import Prompt
@@ -27,7 +26,9 @@ GRID = 256  # a side of the masks
 OFF, ON, TOP_LEFT, BOTTOM_RIGHT, END = range(5)  # kinds of point
 MAX_POINTS = 64  # in one prompt; the oldest give way
 GENEROSITY = 0.6  # added to SAM's logits, whose masks are a little tighter than people draw them
-UNSURE = 1.5  # a mean size of logits
+DECISIVENESS = 1.5  # from a mask's merit to its say
+PERSUASION = 0.3  # the weight of the label's evidence, beside a mask's own logits
+LIKELY = 0.43  # a cell with a better chance than this belongs to the instance
 SPECK = 0.03  # pieces and holes under this share of a mask are noise
 
 MIN_DEPTH = 1.5  # in cells: what is left of a region is not clicked if it is thinner than twice this
@@ -73,9 +74,6 @@ class Sam2(TypeII[Handle]):
     def settings(self) -> Settings:
         return self.read_settings(Settings)
 
-    def prompts(self, label: Label, path: LabelPath) -> list[str]:
-        return []
-
     def encode(self, photo: Photo) -> Handle:
         return Handle(photo.box, self.backend.run(ENCODER, pixels=photo.resized((SIDE, SIDE))))
 
@@ -89,14 +87,24 @@ class Sam2(TypeII[Handle]):
             merit = self.settings.unlabelled(offer.cues) + 2 * offer.cues["iou"]
         else:  # the first mask is the one that SAM was trained to give when the prompt leaves no doubt
             merit = offer.cues["iou"] + 0.1 * offer.cues["mask_0"] - offer.cues["disobeyed"]
-        index = int(merit.argmax())
-        return self.instance(handle, offer, index, float(offer.cues["iou"][index]))
+        # Where the choice is close, the masks' common ground is the best guess.
+        says = softmax(merit * (DECISIVENESS if is_click else 1e3))
+        logits = offer.logits
+        if evidence is not None:
+            x, y = handle.cell(prompt.include[0])
+            logits = logits + PERSUASION * (evidence - evidence[y, x] + 1)
+        chances = sum(say * sigmoid(2 * each) for say, each in zip(says, logits, strict=True) if say > 0.01)
+        return self.instance(handle, prompt, np.asarray(chances), float(says @ offer.cues["iou"]))
 
     def discover(self, handle: Handle, regions: Sequence[tuple[Target, Mask]], stride: int) -> list[list[Instance]]:
         found = []
         for target, region in regions:
-            picks = (pick for pick in self.explore(handle, target, region) if pick[2] >= MIN_HIT)
-            found.append([instance for pick in picks if (instance := self.instance(handle, *pick))])
+            instances = (
+                self.instance(handle, offer.prompt, sigmoid(2 * offer.logits[index]), score)
+                for offer, index, score in self.explore(handle, target, region)
+                if score >= MIN_HIT
+            )
+            found.append(list(filter(None, instances)))
         return found
 
     def segments(self, handle: Handle) -> Floats:
@@ -176,9 +184,9 @@ class Sam2(TypeII[Handle]):
             cues |= evidence_cues(logits > 0, evidence, handle.cell(prompt.include[0]))
         return Offer(prompt, logits, cues)
 
-    def instance(self, handle: Handle, offer: Offer, index: int, score: float) -> Instance | None:
-        """One of the offered masks, tidied and at the image's size."""
-        logits = _tidy(offer.logits[index], handle, offer.prompt)
+    def instance(self, handle: Handle, prompt: Prompt, chances: Floats, score: float) -> Instance | None:
+        """A soft mask on the grid, tidied and at the image's size."""
+        logits = _tidy(chances, handle, prompt)
         x, y, width, height = cv2.boundingRect((logits > 0).view(np.uint8))
         reach = Box(*handle.pixel((x - 1, y - 1)), *handle.pixel((x + width, y + height))).grown(1, 1) & handle.image
         scores = Scores(np.stack([np.zeros_like(logits), logits]), (OTHERS, 0), handle.image)
@@ -192,11 +200,12 @@ def _signed_cells(handle: Handle, prompt: Prompt) -> list[tuple[Point, int]]:
     ]
 
 
-def _tidy(logits: Floats, handle: Handle, prompt: Prompt) -> Floats:
+def _tidy(chances: Floats, handle: Handle, prompt: Prompt) -> Floats:
     """Clear specks and pinholes, and see that the user's points are obeyed."""
-    # Where SAM is unsure over a whole patch, its upsampling shows as a chequerboard.
-    unsure = cv2.blur(np.abs(logits), (5, 5)) < UNSURE
-    logits, cells = np.where(unsure, cv2.blur(logits, (5, 5)), logits), _signed_cells(handle, prompt)
+    # Closing fills the chequerboard that SAM's upsampling leaves where it is unsure over a whole patch.
+    closed = cv2.morphologyEx(chances, cv2.MORPH_CLOSE, np.ones((3, 3), np.uint8))
+    logits: Array = SHARE_TO_LOGIT * (cv2.GaussianBlur(closed, (3, 3), 0) - LIKELY)
+    cells = _signed_cells(handle, prompt)
     speck = SPECK * np.count_nonzero(logits > 0)
     for sign, limit in ((1, speck), (-1, min(speck, 8))):
         _, pieces, stats, _ = cv2.connectedComponentsWithStats((sign * logits > 0).view(np.uint8))

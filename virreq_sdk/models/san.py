@@ -11,7 +11,6 @@ from virreq_sdk.arrays import Bools, Floats, Pixels
 from virreq_sdk.geometry import Box
 from virreq_sdk.images import Photo
 from virreq_sdk.knowledge import Knowledge
-from virreq_sdk.labels import Label, LabelPath
 from virreq_sdk.models.base import Question, TypeI
 from virreq_sdk.models.cells import around, leading_scores, stretched
 from virreq_sdk.partition import Scores
@@ -108,9 +107,6 @@ class San(TypeI[Features]):
     @cached_property
     def settings(self) -> Settings:
         return self.read_settings(Settings)
-
-    def prompts(self, label: Label, path: LabelPath) -> list[str]:
-        return label.wordings
 
     def encode(self, photo: Photo, window: Box) -> Features:
         outputs = self.backend.run(GRAPH, pixels=self.settings.pixels(photo))

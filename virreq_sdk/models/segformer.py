@@ -13,7 +13,7 @@ from virreq_sdk.arrays import Floats, Pixels
 from virreq_sdk.backends import Tensor
 from virreq_sdk.geometry import Box, Size
 from virreq_sdk.images import Photo
-from virreq_sdk.labels import Label, LabelPath
+from virreq_sdk.labels import Label
 from virreq_sdk.models.base import Question, TypeI
 from virreq_sdk.models.cells import around, leading_scores, stretched
 from virreq_sdk.partition import Scores
@@ -72,9 +72,6 @@ class SegFormer(TypeI[Features]):
     @cached_property
     def settings(self) -> Settings:
         return self.read_settings(Settings)
-
-    def prompts(self, label: Label, path: LabelPath) -> list[str]:
-        return label.wordings
 
     def encode(self, photo: Photo, window: Box) -> Features:
         inputs = self.settings.inputs(photo)

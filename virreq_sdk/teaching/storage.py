@@ -9,7 +9,7 @@ from virreq_sdk.errors import BundleError
 from virreq_sdk.files import PathLike, new_folder
 from virreq_sdk.models.clip_dino import GRAPH
 from virreq_sdk.models.features import TEACHABLE_VERSION
-from virreq_sdk.teaching.lessons import Lessons
+from virreq_sdk.models.lessons import Lessons
 
 FILE = "lessons.npz"
 

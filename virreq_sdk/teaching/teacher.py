@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,18 +11,20 @@ from virreq_sdk.errors import InputError
 from virreq_sdk.images import Photo
 from virreq_sdk.labels import Label, LabelPath, spoken
 from virreq_sdk.masks import EMPTY, Mask
-from virreq_sdk.models.base import Question
+from virreq_sdk.models.base import Question, TypeI
 from virreq_sdk.models.clip_dino import ClipDino
+from virreq_sdk.models.lessons import Key, Lessons, Sums
 from virreq_sdk.teaching.examples import Example, examples_of
-from virreq_sdk.teaching.lessons import Key, Lessons, Sums
 from virreq_sdk.tree import Scene
 
 UNLABELLED = 0.15  # the weight of "probably none of the labels", beside 1 for a cell that is known
 SIDED = re.compile(r"left|right|\b[lr]\b|\bport\b|starboard|driver|passenger")
 
 
-def teach(family: ClipDino, scenes: Iterable[Scene]) -> Lessons:
+def teach(family: TypeI[Any], scenes: Iterable[Scene]) -> Lessons:
     """The family's lessons, with these scenes added."""
+    if not isinstance(family, ClipDino):
+        raise InputError(f"only the default Type-I family can be taught: train {family.entry.family} instead")
     if isinstance(scenes, Scene) or not isinstance(scenes, Iterable):
         raise InputError("teach takes a list of scenes")
     # Two passes, since a label that one scene shows is also taught by the scenes that show other things in its place.

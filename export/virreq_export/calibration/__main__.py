@@ -20,7 +20,6 @@ from virreq_sdk.models.formula import Formula
 from virreq_sdk.progress import steps
 
 OBJECT_IMAGES, SCENE_IMAGES, PART_IMAGES, PART_CLICK_IMAGES = 150, 30, 75, 20
-HEAD_OBJECT_IMAGES, HEAD_PART_IMAGES = 75, 40
 
 
 def fit_regions(family: clip_dino.ClipDino, objects: Dataset, scenes: Dataset, parts: list[Dataset]) -> dict[str, Any]:
@@ -63,23 +62,22 @@ def main(
     objects: Annotated[Path, typer.Option(help="COCO instances.")],
     scenes: Annotated[Path, typer.Option(help="Scenes labelled with stuff.")],
     parts: Annotated[list[Path], typer.Option(help="The parts of one kind of object. Repeat it.")],
-    heads: Annotated[bool, typer.Option(help="Fit those inside the graph. Rebuild it before fitting the rest.")] = False,
+    heads: Annotated[bool, typer.Option(help="Fit those inside the graph; rebuild, then fit the rest.")] = False,
 ) -> None:
     """Fit the default families' constants, and write them into the source tree."""
     recognizer = Recognizer.load(device="cpu")
     assert isinstance(recognizer.type1, clip_dino.ClipDino)
     things, part_sets = open_dataset(objects), list(map(open_dataset, parts))
-    if heads:
-        sets = [(things, HEAD_OBJECT_IMAGES, False), (open_dataset(scenes), SCENE_IMAGES, False)]
-        sets += [(each, HEAD_PART_IMAGES, True) for each in part_sets]
-        return write_constants({"heads": fit_heads(recognizer.type1, sets)})
     with steps() as report:
+        if heads:
+            report("Fitting the graph's constants")
+            write_constants({"heads": fit_heads(recognizer.type1, things, open_dataset(scenes), part_sets)})
+            return
         report("Fitting the regions' constants")
         constants = fit_regions(recognizer.type1, things, open_dataset(scenes), part_sets)
         recognizer.type1.settings = type1_settings(constants)
         report("Fitting the instances' constants")
         write_constants(constants | {"instances": fit_instances(recognizer, things, part_sets)})
-    return None
 
 
 if __name__ == "__main__":

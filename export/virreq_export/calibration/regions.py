@@ -21,7 +21,7 @@ SCENE_PRESENCE = [
     *("smooth_lead_peak", "kin_peak", "foreground_peak", "whole", "whole_lead", "whole_kin", "commonness", "nearest"),
     "stuffness",
 ]
-SCENE_COVER = ["margin", "smooth", "margin_mean", "like_margin", "thingness_gap"]
+SCENE_COVER = ["margin", "smooth", "margin_mean", "like_lead", "thingness_gap", "presence", "kin", "smooth_lead"]
 SCENE_RANK = ["presence", "margin", "smooth", "lead", "margin_mean", "margin_peak", "whole", "like_margin"]
 # There are few part names to learn from. With more cues, or rectified terms, the fit learns those names by heart and
 # does worse on others.
