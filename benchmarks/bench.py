@@ -17,6 +17,7 @@ from benchmarks.peers.paper import stock_recognizer
 from benchmarks.routes import Api, Cli, Http
 from virreq_sdk import Knowledge, Recognizer
 from virreq_sdk.bundle import MANIFEST, Bundle
+from virreq_sdk.errors import InputError
 from virreq_sdk.files import cache_folder, new_folder, sha256
 from virreq_sdk.geometry import Size
 from virreq_sdk.hub import bundle_folder
@@ -26,6 +27,7 @@ ROUTES = {"api": "API", "cli": "CLI", "http": "HTTP"}
 PEERS = {"fp32": "PyTorch fp32", "bf16": "PyTorch bf16", "onnx": "ONNX fp32"}
 NETWORKS = "segformer-b0+condinst-r50"
 FAMILIES = "segformer", "condinst"
+STOCK_MODELS = Path(glue.__file__).with_name("stock.py")  # importing it would bring in torch
 
 
 @dataclass
@@ -77,18 +79,23 @@ class Bench:
     def _with_labels(self, source: Path, name: str) -> Path:
         """A copy of a bundle in which the benchmark's labels are embedded, as `virreq embed` would leave it."""
         labels = [*inputs.many_labels(max(self.labels)), *inputs.LABELS, *glue.BACKGROUNDS]
-        digest = hashlib.sha256(repr([sha256(source / MANIFEST), labels, inputs.THINGS]).encode()).hexdigest()
-        folder = self.cache / f"{name}-{digest[:12]}"
+        folder = self._entry(name, sha256(source / MANIFEST), labels, inputs.THINGS)
         if not folder.exists():
-            _announce(folder)
-            for outdated in self.cache.glob(f"{name}-*"):
-                shutil.rmtree(outdated)
             with new_folder(folder) as draft:
                 shutil.copytree(source, draft, dirs_exist_ok=True)
                 recognizer = Recognizer.load(draft, "cpu", self.threads)
                 recognizer.embed(Knowledge(inputs.THINGS))
                 recognizer.embed(Knowledge(stuff=list(dict.fromkeys(labels))))
                 recognizer.type1.texts.store([*labels, *inputs.THINGS])  # the peers use no other wordings
+        return folder
+
+    def _entry(self, name: str, *ingredients: object) -> Path:
+        """The cache's folder for what is made of these. If it is still to be built, outdated ones are deleted."""
+        folder = self.cache / f"{name}-{hashlib.sha256(repr(list(ingredients)).encode()).hexdigest()[:12]}"
+        if not folder.exists():
+            _announce(folder)
+            for outdated in self.cache.glob(f"{name}-*"):
+                shutil.rmtree(outdated)
         return folder
 
     # Contenders
@@ -106,12 +113,13 @@ class Bench:
         if (manifest.type1.family, manifest.type2.family) == FAMILIES:
             folder = self._stock(list(manifest.graphs), self.networks)
             return partial(Api, partial(stock_recognizer, bundle, name, folder, self.threads), self.scratch)
+        if (manifest.type1.text_encoder, manifest.type2.family) != (glue.ENCODER, "sam2"):
+            raise InputError(f"the peers run other models than this bundle: pass --contenders {' '.join(ROUTES)}")
         return partial(glue.Glue, bundle, name, self._stock(glue.MODELS, None), self.threads)
 
     def _stock(self, models: Sequence[str], networks: str | None) -> Path:
-        folder = self.cache / f"stock-{networks or 'default'}"
+        folder = self._entry(f"stock-{networks or 'default'}", sorted(models), sha256(STOCK_MODELS))
         if not folder.exists():
-            _announce(folder)
             write_stock(folder, models, networks)
         return folder
 

@@ -16,9 +16,9 @@ from tokenizers import Tokenizer
 from benchmarks.contenders import Contender, Point, Things
 from benchmarks.peers.engines import open_engine
 
-MODELS = TEXT, CELLS, SAM_IMAGE, SAM_CLICK = "clip-vit-b-16.text", "cells", "sam.image", "sam.click"
-SCENE_PATCHES, PART_PATCHES, FINER = 600, 320, 1.4  # CLIP's patches, and DINOv2's cells along a side for each
-SAM_SIDE, SAM_GRID, CONTEXT = 1024, 256, 77
+MODELS = TEXT, CELLS, SAM_IMAGE, SAM_CLICK = "siglip.text", "cells", "sam.image", "sam.click"
+ENCODER, TOKENIZER = "siglip2-b-16", "tokenizer.json"  # the bundle's name for `TEXT`, and the stock file beside it
+SAM_SIDE, SAM_GRID = 1024, 256
 BACKGROUNDS = ["background", "building", "ground", "tree", "grass", "water", "ceiling", "curtain", "cloth", "wood"]
 # Both are high, so that the peers lose no time on specks that virreq would not have taken for instances.
 MIN_DEPTH = 8  # in SAM's cells: what is left of a region is not clicked if it is thinner than twice this
@@ -30,11 +30,13 @@ Window = tuple[slice, slice]
 
 class Glue(Contender):
     def __init__(self, bundle: Path, kind: str, folder: Path, threads: int | None) -> None:
-        """From the bundle come only the prompt templates, the tokenizer, and the embeddings that virreq has ready."""
+        """From the bundle come only the patch counts, the prompt templates, and the embeddings that are ready."""
         self.model = open_engine(kind, folder, threads)
         manifest = json.loads((bundle / "manifest.json").read_bytes())
-        text = manifest["text_encoders"][manifest["type1"]["text_encoder"]]
-        self.templates, self.tokenizer_file = text["templates"], str(bundle / text["tokenizer"])
+        settings, text = manifest["type1"]["settings"], manifest["text_encoders"][ENCODER]
+        self.scene_patches, self.part_patches = settings["scene"]["tokens"], settings["parts"]["tokens"]
+        self.finer = settings["finer"]  # DINOv2's cells along a side, for each of SigLIP's patches
+        self.templates, self.tokenizer_file = text["templates"], str(folder / TOKENIZER)
         self.tokenizer: Any = None
         with np.load(bundle / text["embeddings"]) as stored:
             self.vectors = dict(zip(stored["prompts"].tolist(), stored["vectors"], strict=True))
@@ -57,7 +59,7 @@ class Glue(Contender):
         if not self.instance.any():
             return None
         window = _around(self.instance)
-        cells = self._encode(self.image[window], PART_PATCHES)[0]
+        cells = self._encode(self.image[window], self.part_patches)[0]
         scores = cells @ self._embed([f"{label} of a {parent}" for label in labels]).T
         winners, found = _winners(scores - scores.mean(axis=(0, 1)), self.instance[window].shape)
         for index in found:
@@ -82,7 +84,8 @@ class Glue(Contender):
         for file in files:
             image = _read(examples / "trees" / f"{file.stem}.jpg")
             for parent, masks in np.load(file).items():
-                window, patches = _around(masks.any(axis=0)), SCENE_PATCHES if parent == "scene" else PART_PATCHES
+                window = _around(masks.any(axis=0))
+                patches = self.scene_patches if parent == "scene" else self.part_patches
                 for step in (1, -1):
                     features = np.dstack(self._encode(image[window][:, ::step], patches))[:, ::step]
                     shares = [_resized(mask[window].astype(np.float32), features.shape[1::-1]) for mask in masks]
@@ -94,14 +97,14 @@ class Glue(Contender):
 
     def _open(self, photo: Path) -> None:
         self.image = _read(photo)
-        self.cells = self._encode(self.image, SCENE_PATCHES)[0]
+        self.cells = self._encode(self.image, self.scene_patches)[0]
         self.sam_features: dict[str, Any] = {}
 
     def _encode(self, image: Array, patches: int) -> list[Array]:
-        """CLIP's and DINOv2's features, each (rows, columns, channels)."""
+        """SigLIP's and DINOv2's features, each (rows, columns, channels)."""
         sides = np.array(image.shape[1::-1])
         grid = np.rint(sides * np.sqrt(patches / sides.prod())).clip(4, 64).astype(int)
-        fine = np.rint(grid * FINER).astype(int)
+        fine = np.rint(grid * self.finer).astype(int)
         dino_pixels = _resized(image, fine * 14)
         outputs = self.model(CELLS)({"clip_pixels": _resized(dino_pixels, grid * 16), "dino_pixels": dino_pixels})
         return [np.asarray(output).reshape(*fine[::-1], -1) for output in outputs.values()]
@@ -110,11 +113,9 @@ class Glue(Contender):
         for text in texts:
             if text not in self.vectors:
                 self.tokenizer = self.tokenizer or Tokenizer.from_file(self.tokenizer_file)
-                self.tokenizer.enable_padding(length=CONTEXT)
-                tokens = np.array([self.tokenizer.encode(each.format(text)).ids for each in self.templates], np.int32)
-                self.vectors[text] = _unit(
-                    _unit(np.asarray(self.model(TEXT)({"tokens": tokens})["embeddings"])).mean(0)
-                )
+                tokens = [self.tokenizer.encode(each.format(text).lower()).ids for each in self.templates]
+                vectors = self.model(TEXT)({"tokens": np.array(tokens, np.int32)})["embeddings"]
+                self.vectors[text] = _unit(_unit(np.asarray(vectors)).mean(0))
         return np.stack([self.vectors[text] for text in texts])
 
     def _regions(self, labels: list[str]) -> Iterator[tuple[str, Array]]:

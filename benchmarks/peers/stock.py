@@ -4,15 +4,18 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, normalize
+from torch.nn.functional import interpolate, linear, normalize
 
-CLIP_STATS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+SIGLIP, DINO = "google/siglip2-base-patch16-224", "facebook/dinov2-with-registers-small"
+DINO_CODE = "transformers.models.dinov2_with_registers.modeling_dinov2_with_registers"
+SIGLIP_STATS = (0.5,) * 3, (0.5,) * 3
 IMAGENET_STATS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-CONTEXT = 77  # CLIP reads every sentence at this length
-FOCUS = 11  # how strongly a cell prefers the cells most like it
+CLIP_TOKENS, SIGLIP_TOKENS = 77, 64  # each reads every sentence at this length
+FOCUS = 10  # how strongly a cell prefers the cells most like it
 
 Example = tuple[Tensor, Sequence[int]]  # an input, and its axes that vary
 
@@ -28,6 +31,8 @@ class Stock(nn.Module):
     def forward(self, *ordered: Tensor, **named: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.function(*self.parts, *ordered, **named))
 
+    # DINOv2 with registers calls int() on the image's sides, which would fix them at the example's.
+    @patch(f"{DINO_CODE}.torch_int", lambda value: int(value) if isinstance(value, float) else value)
     def export(self, path: Path) -> None:
         """With the exporter's defaults."""
         examples, axes = zip(*self.inputs.values(), strict=True)
@@ -44,13 +49,15 @@ class Stock(nn.Module):
 
 def stock_model(name: str, folder: Path) -> Stock:
     """The default bundle's models have names of their own. The paper's networks have those of their graphs."""
-    sentences: Example = torch.ones(4, CONTEXT, dtype=torch.int32), [0]
     match name:
-        case "clip-vit-b-16.text" | "clip-vit-b-32.text":
-            return Stock(_text, [_clip(name.removesuffix(".text")[-2:])], "embeddings", tokens=sentences)
+        case "clip-vit-b-32.text":
+            return Stock(_clip_text, [_clip()], "embeddings", tokens=_sentences(CLIP_TOKENS))
+        case "siglip.text":
+            text = _pretrained("SiglipTextModel", SIGLIP)
+            return Stock(_siglip_text, [text], "embeddings", tokens=_sentences(SIGLIP_TOKENS))
         case "cells":
-            towers = _clip("16").visual, _pretrained("Dinov2Model", "facebook/dinov2-small")
-            return Stock(_cells, towers, "cells looks", clip_pixels=_pixels(320, 480), dino_pixels=_pixels(392, 588))
+            towers = _pretrained("SiglipVisionModel", SIGLIP), _pretrained("Dinov2WithRegistersModel", DINO)
+            return Stock(_cells, towers, "cells looks", clip_pixels=_pixels(272, 368), dino_pixels=_pixels(406, 546))
         case "sam.image":
             return Stock(_sam_image, [_sam()], "fine medium coarse", pixels=(_pixels(1024, 1024)[0], []))
         case "sam.click":
@@ -76,6 +83,10 @@ def stock_model(name: str, folder: Path) -> Stock:
     raise KeyError(f"there is no stock model for {name}")
 
 
+def _sentences(length: int) -> Example:
+    return torch.ones(4, length, dtype=torch.int32), [0]
+
+
 def _pixels(height: int, width: int) -> Example:
     return torch.zeros(height, width, 3, dtype=torch.uint8), [0, 1]
 
@@ -95,10 +106,10 @@ def _standard(pixels: Tensor, stats: Sequence[Sequence[float]]) -> Tensor:
 
 
 @cache
-def _clip(patch: str) -> Any:
+def _clip() -> Any:
     import open_clip
 
-    return open_clip.create_model(f"ViT-B-{patch}-quickgelu", pretrained="openai")
+    return open_clip.create_model("ViT-B-32-quickgelu", pretrained="openai")
 
 
 @cache
@@ -120,24 +131,25 @@ def _network(folder: Path, family: str) -> Any:
     return Checkpoint.load(folder / f"{family}.safetensors").network
 
 
-def _text(clip: Any, tokens: Tensor) -> list[Tensor]:
+def _clip_text(clip: Any, tokens: Tensor) -> list[Tensor]:
     return [clip.encode_text(tokens.long())]
 
 
-def _cells(visual: Any, dino: Any, clip_pixels: Tensor, dino_pixels: Tensor) -> list[Tensor]:
-    """The values of CLIP's last block, averaged over the cells that look alike to DINOv2; and DINOv2's own."""
-    patches, positions = visual.conv1(_standard(clip_pixels, CLIP_STATS)), visual.positional_embedding
-    rows, columns = patches.shape[2:]
-    patches = patches + interpolate(positions[1:].T.view(1, -1, 14, 14), (rows, columns), mode="bicubic")
-    tokens = visual.ln_pre(torch.cat([(visual.class_embedding + positions[:1])[None], patches.flatten(2).mT], dim=1))
-    for block in visual.transformer.resblocks[:-1]:
-        tokens = block(tokens)
-    last = visual.transformer.resblocks[-1]
-    values = last.ln_1(tokens[0, 1:]) @ last.attn.in_proj_weight.chunk(3)[2].T + last.attn.in_proj_bias.chunk(3)[2]
-    meanings = normalize(visual.ln_post(last.attn.out_proj(values)) @ visual.proj, dim=1)
+def _siglip_text(text: Any, tokens: Tensor) -> list[Tensor]:
+    return [text(tokens.long()).pooler_output]
+
+
+def _cells(vision: Any, dino: Any, clip_pixels: Tensor, dino_pixels: Tensor) -> list[Tensor]:
+    """What SigLIP's head makes of each patch alone, averaged over the cells that look alike to DINOv2; and DINOv2's."""
+    tokens = vision(_standard(clip_pixels, SIGLIP_STATS), interpolate_pos_encoding=True).last_hidden_state[0]
+    head, pool = vision.head, vision.head.attention
+    values = pool.out_proj(linear(tokens, pool.in_proj_weight.chunk(3)[2], pool.in_proj_bias.chunk(3)[2]))
+    meanings = normalize(values + head.mlp(head.layernorm(values)), dim=1)
+    rows, columns = clip_pixels.shape[0] // 16, clip_pixels.shape[1] // 16
     finer = dino_pixels.shape[0] // 14, dino_pixels.shape[1] // 14
     meanings = interpolate(meanings.view(1, rows, columns, -1).permute(0, 3, 1, 2), finer, mode="bilinear")
-    looks = normalize(dino(_standard(dino_pixels, IMAGENET_STATS)).last_hidden_state[0, 1:], dim=1)
+    looks = dino(_standard(dino_pixels, IMAGENET_STATS)).last_hidden_state[0, 1 + dino.config.num_register_tokens :]
+    looks = normalize(looks, dim=1)
     return [normalize((FOCUS * looks @ looks.T).softmax(dim=1) @ meanings[0].flatten(1).T, dim=1), looks]
 
 
