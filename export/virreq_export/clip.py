@@ -10,23 +10,14 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, pr
 from torch import Tensor, nn
 
 from virreq_export.layers import attend, split_qkv
-from virreq_export.sources import Derive, GraphSource, TextSource
-from virreq_export.weights import download_errors
-from virreq_sdk.bundle import ShapeRange, TextEncoderEntry, Weights
+from virreq_export.sources import GraphSource, TextSource
+from virreq_sdk.bundle import ShapeRange, TextEncoderEntry
 from virreq_sdk.texts import MAX_BATCH, MAX_TOKENS
+from virreq_training.text import clip_weights, pretrained_clip
 
 WORDS = r"'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
 
-
-@cache
-def load_clip(architecture: str) -> Any:
-    """`architecture` is "ViT-B-16" or "ViT-B-32"."""
-    with download_errors(f"CLIP {architecture}"):
-        return open_clip.create_model(f"{architecture}-quickgelu", pretrained="openai").eval()
-
-
-def clip_weights(architecture: str) -> Weights:
-    return Weights(origin=f"OpenAI CLIP {architecture}", licence="MIT")
+_shared_clip = cache(pretrained_clip)  # both families of a bundle may ask for it
 
 
 class ClipBlock(nn.Module):
@@ -77,8 +68,8 @@ def clip_tokenizer() -> Tokenizer:
     return tokenizer
 
 
-def text_source(architecture: str, templates: Sequence[str], variants: dict[str, Derive] | None = None) -> TextSource:
-    clip, name = load_clip(architecture), f"clip-{architecture.lower()}"
+def text_source(architecture: str, templates: Sequence[str]) -> TextSource:
+    clip, name = _shared_clip(architecture), f"clip-{architecture.lower()}"
     sentences = [["a photo of a small license plate.", "dog", "There is a café in the scene"], ["sky"]]
     padded = [open_clip.tokenize(batch).int() for batch in sentences]
 
@@ -91,7 +82,6 @@ def text_source(architecture: str, templates: Sequence[str], variants: dict[str,
         inputs={"tokens": ShapeRange(min=(1, 2), usual=(4, 12), max=(MAX_BATCH, MAX_TOKENS))},
         outputs=["embeddings"],
         samples=[{"tokens": tokens[:, tokens.any(0)].numpy()} for tokens in padded],
-        variants=variants or {},
         reference=reference,
     )
     entry = TextEncoderEntry(

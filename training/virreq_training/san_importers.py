@@ -6,7 +6,7 @@ from virreq_sdk.bundle import Weights
 from virreq_sdk.files import PathLike
 from virreq_training.importers import Rules, Tensors, load_tensors, read_tensors, record, renamed
 from virreq_training.san import San
-from virreq_training.text import pretrained_clip
+from virreq_training.text import clip_weights, pretrained_clip
 
 CLIP_RULES: Rules = (
     (r"^(visual|clip_visual_extractor|clip_rec_head)\.", "clip."),
@@ -52,7 +52,7 @@ def import_clip(network: San) -> tuple[Weights, ...]:
     if network.config.tower:
         return ()
     load_tensors(network, _openai(network), network.config.clip, (*UNTOUCHED, "side.", "head.", "sls", "nothing"))
-    return (_clip_record(network),)
+    return (clip_weights(network.config.clip),)
 
 
 def import_san(network: San, source: PathLike, licence: str = "MIT (SAN)") -> tuple[Weights, ...]:
@@ -67,7 +67,7 @@ def import_san(network: San, source: PathLike, licence: str = "MIT (SAN)") -> tu
     if "clip.positions" in tensors and "clip.patches.weight" not in tensors:
         tensors = _openai(network) | tensors
     load_tensors(network, tensors, source, (*UNTOUCHED, "log_scale"))
-    return _clip_record(network), record(source, licence)
+    return clip_weights(network.config.clip), record(source, licence)
 
 
 def _openai(network: San) -> Tensors:
@@ -89,7 +89,3 @@ def _fitted(tensors: Tensors, network: San) -> Tensors:
         else:
             fitted[name] = tensor
     return fitted
-
-
-def _clip_record(network: San) -> Weights:
-    return Weights(origin=f"OpenAI CLIP {network.config.clip}", licence="MIT")

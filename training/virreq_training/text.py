@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from virreq_sdk.bundle import Weights
 from virreq_sdk.errors import InputError
 from virreq_sdk.texts import MAX_BATCH
 
@@ -26,7 +27,12 @@ def pretrained_clip(architecture: str) -> Any:
     try:
         return open_clip.create_model(f"{architecture}-quickgelu", pretrained="openai").eval()
     except (OSError, RuntimeError) as error:
-        raise InputError(f"CLIP's weights could not be had from Hugging Face: check the network ({error})") from error
+        cause = str(error).partition("\n")[0][:200]  # the hub's client writes pages
+        raise InputError(f"CLIP's weights could not be had from Hugging Face: check the network ({cause})") from error
+
+
+def clip_weights(architecture: str) -> Weights:
+    return Weights(origin=f"OpenAI CLIP {architecture}", licence="MIT")
 
 
 @lru_cache(4)
