@@ -1,4 +1,4 @@
-"""The default bundle's files, its text embeddings, and its first build."""
+"""The default bundle's files, the layers and variants that they are made with, and its first build."""
 
 import os
 import signal
@@ -8,19 +8,17 @@ import time
 
 import numpy as np
 import onnx
-import open_clip
 import pytest
 import torch
 from PIL import Image
-from tokenizers import Tokenizer
 
-from virreq_export.clip import load_clip
 from virreq_export.cpu_variant import int8_transformer
-from virreq_export.layers import attend
+from virreq_export.layers import attend, stretch
+from virreq_export.parity import relative_error
 from virreq_export.sources import GraphSource, fixed
 from virreq_export.writer import write_graph
 from virreq_sdk import BundleError, Knowledge, Recognizer
-from virreq_sdk.backends.cpu import CpuBackend
+from virreq_sdk.backends.cpu import CpuBackend, CpuGraph
 from virreq_sdk.demo import installed_photo
 from virreq_sdk.images import Photo
 from virreq_sdk.models.clip_dino import patch_grid
@@ -33,7 +31,7 @@ def test_portable_graphs_are_standard_opset_18(recognizer):
         assert not model.functions and {node.domain for node in model.graph.node} == {""}
 
 
-@pytest.mark.parametrize("name", ["clip_dino.image", "sam2.encoder", "sam2.decoder"])
+@pytest.mark.parametrize("name", ["clip_dino.image", "sam2.encoder", "sam2.decoder", "siglip2-b-16.text"])
 def test_int8_sums_cannot_saturate_without_vnni(recognizer, name):
     model = onnx.load(recognizer.bundle.graph_file(name, "int8"))
     weights = [onnx.numpy_helper.to_array(each) for each in model.graph.initializer if each.data_type == each.INT8]
@@ -69,16 +67,61 @@ def test_the_gate_passes_a_fused_variant_and_refuses_a_wrong_one(tmp_path):
     assert operators.count("MatMulIntegerToFloat") == 3 and "Softmax" not in operators
 
 
-def test_text_embeddings_equal_open_clips(recognizer):
-    (entry,) = recognizer.bundle.manifest.text_encoders.values()
-    prompts = ["car", "café crème", "it's a 3d t-shirt!", "猫"]  # a stored one, and new ones
-    tokenizer = Tokenizer.from_file(str(recognizer.bundle.file(entry.tokenizer)))
-    for prompt, found in zip(prompts, recognizer.type1.texts.embed(prompts), strict=True):
-        assert tokenizer.encode(prompt).ids == [token for token in open_clip.tokenize(prompt)[0].tolist() if token]
-        with torch.no_grad():
-            tokens = open_clip.tokenize([template.format(prompt) for template in entry.templates])
-            mean = load_clip("ViT-B-16").encode_text(tokens, normalize=True).mean(0)
-        np.testing.assert_allclose(found, mean / mean.norm(), atol=1e-5)
+def int8_of(module, folder):
+    """The graph's nodes, and its error on an input that it has not seen."""
+    *samples, unseen = ({"x": torch.randn(50, 128).numpy()} for _ in range(3))
+    variants = {"int8": int8_transformer}
+    write_graph(GraphSource("layer", module, {"x": fixed(50, 128)}, ["y"], samples[:1], variants, samples[1:]), folder)
+    (expected,), file = module(torch.tensor(unseen["x"])), folder / "layer.int8.onnx"
+    return onnx.load(file).graph, relative_error(CpuGraph(file)(unseen)["y"], expected.detach().numpy())
+
+
+class Wild(torch.nn.Module):
+    """One hidden channel is a thousand times the others, and the next layer gives it a like say."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(128, 128), torch.nn.Linear(128, 128)
+        self.first.weight.data[7] *= 1000
+        self.second.weight.data[:, 7] /= 100
+
+    def forward(self, x):
+        return (self.second(self.first(x).relu()),)
+
+
+def test_int8_keeps_a_wild_channel_in_float_and_the_rest_of_its_layer_in_int8(tmp_path):
+    torch.manual_seed(0)
+    graph, error = int8_of(Wild(), tmp_path)
+    constants = {each.name: onnx.numpy_helper.to_array(each).tolist() for each in graph.initializer}
+    assert [constants[node.input[1]] for node in graph.node if node.op_type == "Gather"] == [[7]]
+    assert [node.op_type for node in graph.node].count("MatMulIntegerToFloat") == 2
+    assert error < 0.03
+
+
+class Twice(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(128, 128)
+
+    def forward(self, x):
+        return (self.layer(self.layer(x[None]).relu())[0],)
+
+
+def test_int8_lowers_both_uses_of_one_weight(tmp_path):
+    torch.manual_seed(0)
+    graph, error = int8_of(Twice(), tmp_path)
+    assert "Transpose" in {node.op_type for node in onnx.load(tmp_path / "layer.fp32.onnx").graph.node}
+    assert [node.op_type for node in graph.node if "MatMul" in node.op_type] == ["MatMulIntegerToFloat"] * 2
+    assert error < 0.03
+
+
+@pytest.mark.parametrize("size", [(1, 1), (7, 20), (37, 30), (38, 29), (9, 109), (80, 61)])
+@pytest.mark.parametrize("mode", ["antialiased", "bicubic", "bilinear"])
+def test_stretching_by_products_is_interpolation(mode, size):
+    grid = torch.randn(37, 30, 3, generator=torch.Generator().manual_seed(0))
+    options = {"mode": "bicubic", "antialias": True} if mode == "antialiased" else {"mode": mode}
+    expected = torch.nn.functional.interpolate(grid.permute(2, 0, 1)[None], size, **options)[0].flatten(1).T
+    torch.testing.assert_close(stretch(grid, *size, mode), expected, atol=1e-4, rtol=0)
 
 
 class Counting(CpuBackend):
@@ -110,9 +153,10 @@ def test_a_large_photo_is_reduced_without_aliasing():
 
 @pytest.mark.parametrize("size", [(1, 1), (640, 480), (480, 640), (30000, 10), (3, 9000)])
 def test_any_aspect_ratio_stays_inside_the_graphs_bounds(recognizer, size):
-    bounds = recognizer.bundle.graph("clip_dino.image").inputs["clip_pixels"]
-    for tokens in (64, 600, 1200):
-        assert all(bounds.min[0] <= 16 * side <= bounds.max[0] for side in patch_grid(size, tokens))
+    inputs, finer = recognizer.bundle.graph("clip_dino.image").inputs, recognizer.type1.settings.finer
+    for side in (side for tokens in (49, 400, 2048) for side in patch_grid(size, tokens)):
+        for name, pixels in (("clip_pixels", 16 * side), ("dino_pixels", 14 * round(finer * side))):
+            assert inputs[name].min[0] <= pixels <= inputs[name].max[0]
 
 
 LOAD = [sys.executable, "-c", "from virreq_sdk.default_bundle import default_bundle; print(default_bundle())"]

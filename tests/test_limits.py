@@ -24,8 +24,10 @@ def test_input_past_each_limit_is_refused_under_a_memory_cap():
 
 
 def test_the_most_labels_are_answered(any_recognizer, monkeypatch):
+    width = any_recognizer.type1.texts.embed(["car"]).shape[1]
+
     def embed(_, prompts):  # the text graph would take minutes
-        return unit(np.random.default_rng(0).standard_normal((len(prompts), 512), np.float32))
+        return unit(np.random.default_rng(0).standard_normal((len(prompts), width), np.float32))
 
     recognizer = type(any_recognizer)(any_recognizer.backend)  # its own, since families remember their queries
     monkeypatch.setattr(Texts, "embed", embed)

@@ -16,11 +16,12 @@ import pytest
 from hypothesis import given
 
 from tests.bundles import load_untrained
-from tests.shapes import noise, snapshot, with_one_change
-from virreq_sdk import BundleError, InputError, Knowledge, VirreqError
+from tests.shapes import iou, noise, rectangle, snapshot, with_one_change
+from virreq_sdk import BundleError, InputError, Knowledge, Recognizer, VirreqError
 from virreq_sdk.backends import cpu
 from virreq_sdk.bundle import MANIFEST, Bundle
 from virreq_sdk.teaching.storage import read_lessons
+from virreq_sdk.texts import Texts, unit
 from virreq_training.checkpoint import Checkpoint
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -46,6 +47,35 @@ def test_the_stored_manifest_runs_its_graphs(tiny_bundle, tiny_recognizer, tmp_p
     for name, encoder in stored["text_encoders"].items():
         encoder["embeddings"] = fresh["text_encoders"][name]["embeddings"]
     assert answers(load_untrained(linked_copy(tiny_bundle, tmp_path / "bundle", stored))) == answers(tiny_recognizer)
+
+
+def test_a_default_bundle_of_version_1_answers_and_is_taught(recognizer, monkeypatch):
+    """It was made from CLIP, whose vectors are 512 wide, and its settings state no `phrases` and no `finer`."""
+    bundle, embed, seen = Bundle(recognizer.bundle.folder), Texts.embed, {"prompts": set()}
+    settings = bundle.manifest.type1.settings
+    del settings["phrases"], settings["finer"], settings["typical"][512:]
+
+    class Narrow(cpu.CpuBackend):
+        def run(self, name, /, **inputs):
+            seen.update(inputs)
+            return {key: unit(each[..., :512]) for key, each in recognizer.backend.run(name, **inputs).items()}
+
+    def narrow_embed(_, prompts):
+        seen["prompts"].update(prompts)
+        stored = [each.replace(" on a ", " of a ") for each in prompts]  # which spares the text graph
+        return unit(embed(recognizer.type1.texts, stored)[:, :512])
+
+    monkeypatch.setattr(Texts, "embed", narrow_embed)
+    old, image, box = Recognizer(Narrow(bundle)), noise(96, 96) // 4, rectangle((96, 96), 20, 30, 70, 80)
+    image[box] = 255, 0, 0
+    scene = old.open(image)
+    assert scene.attach(box, "car", "instance").decompose(["wheel"], others=False)["wheel"].area == box.sum()
+    assert seen["dino_pixels"].shape[0] // 14 == round(1.4 * (seen["clip_pixels"].shape[0] // 16))
+    assert {"wheel of a car", "wheel on a car"} <= seen["prompts"] and "car wheel" not in seen["prompts"]
+
+    example = old.open(image)
+    example.attach(box, "zorp")
+    assert iou(old.teach([example]).open(image).decompose(["zorp"])["zorp"].mask, box) > 0.8
 
 
 def test_a_newer_manifest_is_named_whatever_else_it_holds(tmp_path):

@@ -96,9 +96,13 @@ class Texts:
     def _token_vectors(self) -> Array:
         path = self._backend.bundle.file(self._entry.token_vectors or "")
         try:
-            return np.lib.format.open_memmap(path, "r")
+            vectors: Array = np.lib.format.open_memmap(path, "r")
         except ValueError:
             raise self._backend.bundle.damaged(f"{path.name} holds no token vectors") from None
+        shape = (self._tokenizer.get_vocab_size(), self._bounds[-1])
+        if vectors.shape != shape or vectors.dtype.kind != "f":
+            raise self._backend.bundle.damaged(f"{path.name} holds no token vectors of shape {shape}")
+        return vectors
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
