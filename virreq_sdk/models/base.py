@@ -51,7 +51,7 @@ class Instance:
     score: float  # 0 to 1
 
 
-class Family(ABC):
+class Family:
     def __init__(
         self, entry: FamilyEntry, backend: Backend, texts: dict[str, Texts], effort: Effort = "balanced"
     ) -> None:
@@ -81,7 +81,7 @@ class Family(ABC):
         return [prompt for label, path in labels for prompt in self.prompts(label, path)]
 
 
-class TypeI(Family, Generic[Handle]):
+class TypeI(Family, ABC, Generic[Handle]):
     """Splits a node into named regions."""
 
     lessons = Lessons()  # what was taught, if the family can be
@@ -102,7 +102,7 @@ class TypeI(Family, Generic[Handle]):
         """One coarse map for each label, in order: the log-odds that a cell shows it."""
 
 
-class TypeII(Family, Generic[Handle]):
+class TypeII(Family, ABC, Generic[Handle]):
     """Finds instances."""
 
     @abstractmethod
