@@ -15,7 +15,7 @@ from benchmarks.bench import Bench
 from benchmarks.contenders import Job, perform
 from benchmarks.peers import glue
 from benchmarks.peers.paper import stock_recognizer
-from virreq_sdk import Recognizer
+from virreq_sdk import InputError, Recognizer
 from virreq_sdk.backends.cpu import CpuBackend
 from virreq_sdk.bundle import Bundle
 from virreq_sdk.cli import run
@@ -87,6 +87,26 @@ def test_stock_networks_answer_as_the_bundle(bench, tiny_checkpoints, tmp_path, 
         maps.append(np.array(["", *(child.kind + child.label for child in scene.children)])[scene.label_map()])
     assert len(np.unique(maps[0])) > 2
     assert (maps[0] == maps[1]).mean() >= agreement
+
+
+def test_a_stock_export_is_kept_until_its_code_changes(tmp_path, monkeypatch):
+    code, bench, written = tmp_path / "stock.py", Bench(tmp_path, cache=tmp_path / "cache"), []
+    monkeypatch.setattr("benchmarks.bench.STOCK_MODELS", code)
+    monkeypatch.setattr("benchmarks.bench.write_stock", lambda out, *_: (out.mkdir(parents=True), written.append(out)))
+    for text in ("old", "old", "new"):
+        code.write_text(text)
+        bench._stock(glue.MODELS, None)
+    assert len(written) == 2 and list(bench.cache.iterdir()) == written[1:]
+
+
+def test_the_peers_take_the_default_bundles_patch_counts_and_refuse_other_models(recognizer, tmp_path):
+    peer, settings = glue.Glue(recognizer.bundle.folder, "onnx", tmp_path, 1), recognizer.type1.settings
+    assert (peer.scene_patches, peer.part_patches) == (settings.scene.tokens, settings.parts.tokens)
+    manifest = recognizer.bundle.manifest.model_copy(deep=True)
+    manifest.type1.text_encoder = "clip-vit-b-16"
+    manifest.save(tmp_path)
+    with pytest.raises(InputError, match="the peers run other models"):
+        Bench(tmp_path).contender("onnx", tmp_path)
 
 
 def test_the_peers_upsampling_is_an_argmax():
