@@ -3,6 +3,7 @@
 The tree, the knowledge base and the lessons have theirs in test_tree.py, test_knowledge.py and test_teaching.py.
 """
 
+import copy
 import functools
 import hashlib
 import json
@@ -12,14 +13,16 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 
 from tests.bundles import load_untrained
-from tests.shapes import iou, noise, rectangle, snapshot, with_one_change
+from tests.shapes import ODD_VALUES, iou, noise, rectangle, snapshot, with_one_change
 from virreq_sdk import BundleError, InputError, Knowledge, Recognizer, VirreqError
 from virreq_sdk.backends import cpu
 from virreq_sdk.bundle import MANIFEST, Bundle
+from virreq_sdk.images import Photo
 from virreq_sdk.teaching.storage import read_lessons
 from virreq_sdk.texts import Texts, unit
 from virreq_training.checkpoint import Checkpoint
@@ -154,6 +157,51 @@ def test_odd_settings_of_san_and_the_refiner_answer_or_are_refused(family, san_b
             assert len(answers(load_untrained(folder))) > 1
 
     check()
+
+
+def each_with_one_change(data):
+    """Every copy in which one value is missing or odd. A list's first item stands for all, as most are weights."""
+    if isinstance(data, (dict, list)):
+        for key in list(data) if isinstance(data, dict) else range(min(1, len(data))):
+            for value in (..., *ODD_VALUES, *each_with_one_change(data[key])):
+                changed = copy.copy(data)
+                changed[key] = value
+                if value is ...:
+                    del changed[key]
+                yield changed
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # huge weights overflow
+@pytest.mark.parametrize("family", ["type1", "type2"])
+def test_odd_settings_of_the_default_families_answer_or_are_refused(family, recognizer, monkeypatch):
+    bundle, outputs, car = Bundle(recognizer.bundle.folder), {}, recognizer.type1.texts.embed(["car"])
+    bundle.manifest.text_encoders[bundle.manifest.type1.text_encoder].embeddings = None
+    monkeypatch.setattr(
+        Texts, "embed", lambda _, prompts: unit(car + noise(car.size, len(prompts))[..., 0] / np.float32(1e4))
+    )
+
+    class Repeating(cpu.CpuBackend):
+        def run(self, name, /, **inputs):
+            if (key := (name, *(each.shape for each in inputs.values()))) not in outputs:
+                outputs[key] = recognizer.backend.run(name, **inputs)
+            return outputs[key]
+
+    def ask():
+        opened, image = Recognizer(Repeating(bundle), "fast"), noise(32, 32)
+        assert getattr(opened, family).settings  # most changes are refused here, before any work
+        scene = opened.open(image)
+        if family == "type2":
+            return scene.probe((9, 9)), scene.probe((20, 20), "car")
+        whole = scene.attach(scene.mask, "car", "instance")
+        opened.type1.teachable(opened.type1.encode(photo := Photo.open(image), photo.box))
+        return [node.decompose(["wheel"], others) for node in (whole, scene) for others in (True, False)]
+
+    assert any(ask())
+    entry = getattr(bundle.manifest, family)
+    for changed in each_with_one_change(entry.settings):
+        entry.settings = changed
+        with suppress(VirreqError):
+            ask()
 
 
 @pytest.mark.parametrize(

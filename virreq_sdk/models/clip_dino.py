@@ -138,6 +138,8 @@ class ClipDino(TypeI[Handle]):
         return softmax(logits, axis=0)
 
     def teachable(self, handle: Handle) -> Floats:
+        if len(self.settings.typical) != len(handle.features.whole):
+            raise self.backend.bundle.damaged(f"settings of {self.entry.family}: typical has the wrong length")
         if handle.teachable is None:
             handle.teachable = handle.features.teachable(handle.cells, np.array(self.settings.typical, np.float32))
         return handle.teachable

@@ -7,13 +7,14 @@ import numpy as np
 from pydantic import BaseModel, model_validator
 
 from virreq_sdk.arrays import Floats
+from virreq_sdk.errors import BundleError
 
 SHARE_TO_LOGIT = 4  # the inverse of the sigmoid's slope at even odds
 
 Cues = Mapping[str, Floats]  # arrays that broadcast against each other
 
 
-class Formula(BaseModel):
+class Formula(BaseModel, allow_inf_nan=False):
     """A linear term in the cues, plus any number of rectified ones. A term is a weight for each cue, then a bias."""
 
     cues: list[str]
@@ -32,6 +33,8 @@ class Formula(BaseModel):
         return np.array([self.linear, *self.added, *self.subtracted], np.float32)
 
     def __call__(self, cues: Cues) -> Floats:
+        if unknown := [name for name in self.cues if name not in cues]:
+            raise BundleError(f"the bundle's settings name an unknown cue, {unknown[0]!r}: export the bundle again")
         inputs = np.stack(np.broadcast_arrays(*(cues[name] for name in self.cues), 1), dtype=np.float32)
         terms = np.tensordot(self._terms, inputs, 1)
         rectified, split = np.maximum(terms[1:], 0), len(self.added)

@@ -31,7 +31,7 @@ class Level(BaseModel):
         return [*self.backgrounds, *self.rivals]
 
 
-class Settings(BaseModel):
+class Settings(BaseModel, allow_inf_nan=False):
     scene: Level
     parts: Level
     thing: list[float] = Field(min_length=384, max_length=384)  # in DINOv2's space, from surroundings to objects
