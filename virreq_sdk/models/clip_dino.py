@@ -1,8 +1,12 @@
-"""The default Type-I family: CLIP's patches, mixed by DINOv2's affinities, and judged against rival words."""
+"""The default Type-I family: named patches, mixed by DINOv2's affinities, and judged against rival words.
+
+"CLIP" stands for the model that embeds both patches and texts: SigLIP 2, or OpenAI's CLIP in a bundle of version 1.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -22,10 +26,10 @@ GRAPH = "clip_dino.image"
 CLIP_PATCH, DINO_PATCH = 16, 14
 MIN_PATCHES, MAX_PATCHES = 4, 64  # CLIP's, along one side; a longer image is squeezed
 # The passes that an effort averages, finest first: each a multiple of the tokens, and whether it is mirrored.
-VIEWS = {"fast": [(0.45, False)], "balanced": [(1.0, False)], "best": [(2.0, False), (1.0, True), (0.4, False)]}
+VIEWS = {"fast": [(0.45, False)], "balanced": [(1.0, False)], "best": [(2.0, False), (1.0, True)]}
 GUIDE_PIXELS = 8  # along a cell's side
 MIN_TOKENS, PIXELS_A_TOKEN = 110, 36  # a small window has too little detail to repay all the tokens
-PASSES = 2
+REMEMBERED = 256  # labels whose presence a scene keeps
 BATCH = 64  # labels judged at once, which bounds memory
 CONTRAST = 2.5  # edges are snapped on sharpened shares: on logits, a sure region would push into an unsure one
 PARTS_DOUBT = 1.3  # a part's gate is its log-odds plus this: a user who names a part mostly knows that it is there
@@ -94,16 +98,22 @@ class ClipDino(TypeI[Handle]):
         first = int(not question.others)
         winners = first + np.unique(shares[first:, inside].argmax(axis=0))
         shares = np.maximum(shares[winners], 1e-6) ** CONTRAST
-        # Parts often differ little in colour, and taught labels are already near their edges: more passes blur them.
+        # Parts often differ little in colour, and taught labels are already near their edges: a second pass blurs
+        # them. At the best effort, SAM's masks do its work.
         taught = any(self.lessons.correction(question.path, label.name) for label in question.labels)
-        passes = 1 if taught or question.path else PASSES
+        passes = 1 if taught or question.path or self.effort == "best" else 2
         snapped = handle.guide.snap((shares / shares.sum(axis=0)).reshape(-1, *handle.cells[::-1]), passes)
         return Scores(
             SHARE_TO_LOGIT * snapped, tuple(row - 1 if row else OTHERS for row in winners.tolist()), handle.window
         )
 
     def evidence(self, handle: Handle, question: Question) -> Scores:
-        maps = np.concatenate([cues["presence"] for cues in self.judge(self.context(handle, question), question)])
+        context = self.context(handle, question)
+        known = context.presences  # a click mostly names a label that was just asked for
+        if all(label in known for label in question.labels):
+            maps = np.stack([known[label] for label in question.labels])
+        else:
+            maps = np.concatenate([cues["presence"] for cues in self.judge(context, question)])
         for index, label in enumerate(question.labels):
             if self.lessons.correction(question.path, label.name):
                 alone = replace(question, labels=[label])
@@ -117,6 +127,8 @@ class ClipDino(TypeI[Handle]):
         ranking = level.rank if question.others else level.cover
         judged = [(cues["presence"], cues["gate"], ranking(cues)) for cues in self.judge(context, question)]
         presence, gate, rank = map(np.concatenate, zip(*judged, strict=True))
+        newest_first = dict(zip(question.labels, presence, strict=True)) | context.presences
+        context.presences = dict(islice(newest_first.items(), REMEMBERED))
         logits = np.full((1 + len(rank), rank.shape[1]), -np.inf, np.float32)
         if not question.others:
             logits[1:] = rank

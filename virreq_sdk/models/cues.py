@@ -10,11 +10,12 @@ from functools import cached_property
 import numpy as np
 
 from virreq_sdk.arrays import Floats, Ints
+from virreq_sdk.labels import Label
 from virreq_sdk.models.features import Features
 from virreq_sdk.models.formula import softmax
 from virreq_sdk.texts import unit
 
-SCALE = 100  # CLIP's own, from cosines to logits
+SCALE = 100  # from cosines to logits
 SAME_MEANING = 0.45  # a rival this close to a label is no evidence against it
 
 
@@ -22,11 +23,11 @@ SAME_MEANING = 0.45  # a rival this close to a label is no evidence against it
 class Queries:
     """The text vectors of some labels. A label with synonyms has several, and the best one counts."""
 
-    vectors: Floats  # (wordings, 512)
+    vectors: Floats  # (wordings, width)
     starts: Ints  # each label's first row
 
     def best(self, others: Floats) -> Floats:
-        """Each label's highest product with each of some (n, 512) vectors: (labels, n)."""
+        """Each label's highest product with each of some (n, width) vectors: (labels, n)."""
         products = self.vectors @ others.T
         return products if len(self.starts) == len(products) else np.maximum.reduceat(products, self.starts)
 
@@ -56,6 +57,7 @@ class Context:
         self.centre = rivals.mean(axis=0)
         self.sharp, self.smooth = (_Rivalry(SCALE * rivals @ cells.T) for cells in (features.sharp, features.smooth))
         self.thingness = features.dino @ thing
+        self.presences: dict[Label, Floats] = {}  # of recent labels
 
     def cues(self, queries: Queries) -> dict[str, Floats]:
         """Arrays of shape (labels, cells), (labels, 1) or (1, cells)."""

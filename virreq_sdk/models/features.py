@@ -19,10 +19,10 @@ TEACHABLE_VERSION = 1  # of `Features.teachable`, which stored lessons are sums 
 class Features:
     """Unit vectors for the cells of a window, row by row."""
 
-    sharp: Floats  # (cells, 512) CLIP, averaged over the cells that DINOv2 finds very alike
-    smooth: Floats  # (cells, 512) the same over a wider circle
+    sharp: Floats  # (cells, width) CLIP, averaged over the cells that DINOv2 finds very alike
+    smooth: Floats  # (cells, width) the same over a wider circle
     dino: Floats  # (cells, 384)
-    whole: Floats  # (512,) CLIP's embedding of the whole window
+    whole: Floats  # (width,) CLIP's embedding of the whole window
 
     @classmethod
     def blended(cls, views: Sequence[tuple["Features", Size]], cells: Size) -> "Features":

@@ -9,7 +9,7 @@ from virreq_sdk.partition import Scores
 
 PURITY = 4  # a segment's say falls with this power of the share that its winner has of it
 USUAL_SIZE = 0.08  # of the image
-OWN_SAY = 0.15  # a cell's own scores, beside 1 for a pure segment of the usual size
+OWN_SAY = 0.25  # a cell's own scores, beside 1 for a pure segment of the usual size
 
 
 def vote(scores: Scores, segments: Floats) -> Scores:

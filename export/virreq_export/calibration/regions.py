@@ -27,11 +27,12 @@ SCENE_RANK = ["presence", "margin", "smooth", "lead", "margin_mean", "margin_pea
 # does worse on others.
 PARTS_PRESENCE = ["smooth_lead", "lead_drop", "like_lead", "kin", "bare"]
 PARTS_RANK = ["margin", "smooth", "margin_mean", "lead", "like_margin", "bare"]
-PARTS_GATE = ["lead_peak", "bare_peak", "belonging"]
+PARTS_GATE = ["lead_peak", "margin_peak", "bare_peak", "belonging", "whole", "nearest"]
 
 # Log-odds are moved by this much: the best overlap comes from taking cells that are less likely than not.
 SCENE_JOIN, PARTS_JOIN = 1.2, 1.2
-SCENE_PEAK = 0.55  # a label is there if its presence passes this somewhere
+SCENE_PEAK = 0.7  # a label is there if its presence passes this somewhere
+STUFF_PEAK = 0.3  # and this times its stuffness more, since absent stuff passes three times as often as things do
 
 WIDE_WORDS = {
     "animal": "bird, cat, dog, horse, sheep, cow, elephant, bear, zebra, giraffe",
@@ -167,7 +168,7 @@ def fit_scene(objects: list[Example], scenes: list[Example], surroundings: list[
     presence = shifted(_fit_presence(sets, SCENE_PRESENCE, absent=15, hidden=24), SCENE_JOIN)
     return {
         "presence": presence,
-        "gate": Formula(cues=["presence_peak"], linear=[1, -SCENE_PEAK]),
+        "gate": Formula(cues=["presence_peak", "stuffness"], linear=[1, -STUFF_PEAK, -SCENE_PEAK]),
         "rank": _fit_rank([objects, scenes], SCENE_RANK, presence),
         "cover": _fit_rank([scenes], SCENE_COVER, presence),
     }
