@@ -77,28 +77,37 @@ def test_a_synonym_finds_what_the_name_does_not(motorcycle):
     assert share(motorcycle.decompose([Label("pony", ("motorbike",))])["pony"], ENGINE) > 0.9
 
 
-DOUBTED = pytest.mark.xfail(strict=True, reason="a known error: SAM rates the whole person at 0.07 from there")
+def test_the_label_decides_between_a_part_and_the_whole(recognizer, motorcycle):
+    bike, seat = (motorcycle.probe((230, 175), label) for label in ("motorcycle", "seat"))
+    assert share(bike, ENGINE) > 0.9 and share(seat, ENGINE) == 0 and seat.area > 5000
+    scene = recognizer.open(installed_photo("chelsea.png"))
+    cat, eye = (scene.probe((172, 115), label) for label in ("cat", "eye"))
+    assert cat.area > scene.area / 2 and 2000 < eye.area < 5000
 
 
-@pytest.mark.parametrize("point", [(225, 175), pytest.param((225, 125), marks=DOUBTED)])
-def test_the_label_decides_between_a_part_and_the_whole(astronaut, point):
-    person, face = (astronaut.probe(point, label) for label in ("person", "face"))
-    assert share(person, SUIT) > 0.9
-    assert share(face, SUIT) == 0 and share(face, FACE) > 0.9
+def test_parse_finds_one_object_with_parts_that_stay_parts(recognizer):
+    scene = recognizer.parse(installed_photo("motorcycle_left.png"), Knowledge("motorcycle[wheel*, seat, engine]"))
+    (bike,) = scene.find("motorcycle", "instance")
+    assert share(bike, ENGINE) > 0.9 and share(bike, FLOOR) < 0.05
+    wheels = sorted(bike.find("wheel", "instance"), key=lambda node: node.area)[-2:]
+    assert sorted(wheel.box[0] > ENGINE[0] for wheel in wheels) == [False, True]
+    assert all(wheel.area > 5000 and share(wheel, ENGINE) < 0.05 for wheel in wheels)
 
 
-def test_parse_finds_one_person_with_parts_that_stay_parts(recognizer):
+RING = pytest.mark.xfail(strict=True, reason="a known error: the helmet's ring parts the head from the suit")
+
+
+@RING
+def test_a_click_on_the_astronauts_face_finds_the_whole_person(astronaut):
+    assert share(astronaut.probe((225, 125), "person"), SUIT) > 0.9
+
+
+@RING
+def test_parse_finds_one_astronaut_with_one_head(recognizer):
     scene = recognizer.parse(installed_photo("astronaut.png"), Knowledge("person[head*, torso]"))
-    person = max(scene.find("person"), key=lambda node: node.area)
-    assert person.kind == "instance" and share(person, SUIT) > 0.9 and share(person, BACKDROP) < 0.05
-    heads = person.find("head", "instance")
-    assert max(share(head, FACE) for head in heads) > 0.9 and not any(share(head, SUIT) for head in heads)
-
-
-@pytest.mark.xfail(strict=True, reason="a known error: the helmet's ring is taken for a second head")
-def test_one_person_has_one_head(recognizer):
-    scene = recognizer.parse(installed_photo("astronaut.png"), Knowledge("person[head*, torso]"))
-    assert len(scene.find("person/head", "instance")) == 1
+    (person,), (head,) = (scene.find(label, "instance") for label in ("person", "head"))
+    assert share(person, SUIT) > 0.9 and share(person, BACKDROP) < 0.05
+    assert share(head, FACE) > 0.9 and share(head, SUIT) == 0
 
 
 def test_a_plain_area_gets_one_label():

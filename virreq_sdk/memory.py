@@ -7,7 +7,7 @@ and would let gigabytes of abandoned scenes pile up in a loop over images.
 import gc
 import weakref
 
-SLACK = 80 << 20  # bytes that may pile up between collections
+SLACK = 144 << 20  # bytes that may pile up between collections
 
 _weights: dict[int, int] = {}  # by the owner's id; no lock, since a finaliser may run while one is held
 _in_use = 0

@@ -31,7 +31,7 @@ FINER = 1.7
 
 def type1_settings(constants: dict[str, Any]) -> Settings:
     return Settings(
-        scene=Level(tokens=400, backgrounds=vocabulary.BACKGROUNDS, rivals=vocabulary.THINGS, **constants["scene"]),
+        scene=Level(tokens=360, backgrounds=vocabulary.BACKGROUNDS, rivals=vocabulary.THINGS, **constants["scene"]),
         parts=Level(tokens=200, backgrounds=vocabulary.REMAINDERS, rivals=vocabulary.PARTS, **constants["parts"]),
         thing=constants["thing"],
         typical=constants["typical"],
@@ -54,7 +54,7 @@ def type1_source() -> FamilySource:
         }
 
     def shapes(patch: int, finer: float) -> ShapeRange:
-        low, rows, columns, high = (round(side * finer) * patch for side in (MIN_PATCHES, 17, 23, MAX_PATCHES))
+        low, rows, columns, high = (round(side * finer) * patch for side in (MIN_PATCHES, 16, 22, MAX_PATCHES))
         return ShapeRange(min=(low, low, 3), usual=(rows, columns, 3), max=(high, high, 3))
 
     graph = GraphSource(
