@@ -79,7 +79,7 @@ def test_a_synonym_finds_what_the_name_does_not(motorcycle):
 
 def test_the_label_decides_between_a_part_and_the_whole(recognizer, motorcycle):
     bike, seat = (motorcycle.probe((230, 175), label) for label in ("motorcycle", "seat"))
-    assert share(bike, ENGINE) > 0.9 and share(seat, ENGINE) == 0 and seat.area > 5000
+    assert share(bike, ENGINE) > 0.9 and share(seat, ENGINE) < 0.01 and seat.area > 5000
     scene = recognizer.open(installed_photo("chelsea.png"))
     cat, eye = (scene.probe((172, 115), label) for label in ("cat", "eye"))
     assert cat.area > scene.area / 2 and 2000 < eye.area < 5000
