@@ -94,19 +94,21 @@ def test_parse_finds_one_object_with_parts_that_stay_parts(recognizer):
     assert all(wheel.area > 5000 and share(wheel, ENGINE) < 0.05 for wheel in wheels)
 
 
-RING = pytest.mark.xfail(strict=True, reason="a known error: the helmet's ring parts the head from the suit")
+@pytest.mark.parametrize("point", [(225, 125), (200, 330)])
+def test_a_click_finds_the_whole_person_across_the_helmets_ring(astronaut, point):
+    person = astronaut.probe(point, "person")
+    assert share(person, SUIT) > 0.9 and share(person, FACE) > 0.9
 
 
-@RING
-def test_a_click_on_the_astronauts_face_finds_the_whole_person(astronaut):
-    assert share(astronaut.probe((225, 125), "person"), SUIT) > 0.9
+def test_parse_finds_one_astronaut(recognizer):
+    (person,) = recognizer.parse(installed_photo("astronaut.png"), Knowledge("person")).find("person", "instance")
+    assert share(person, SUIT) > 0.9 and share(person, FACE) > 0.9 and share(person, BACKDROP) < 0.05
 
 
-@RING
-def test_parse_finds_one_astronaut_with_one_head(recognizer):
+@pytest.mark.xfail(strict=True, reason="a known error: the helmet's ring is taken for a second head")
+def test_the_astronaut_has_one_head(recognizer):
     scene = recognizer.parse(installed_photo("astronaut.png"), Knowledge("person[head*, torso]"))
-    (person,), (head,) = (scene.find(label, "instance") for label in ("person", "head"))
-    assert share(person, SUIT) > 0.9 and share(person, BACKDROP) < 0.05
+    (head,) = scene.find("head", "instance")
     assert share(head, FACE) > 0.9 and share(head, SUIT) == 0
 
 

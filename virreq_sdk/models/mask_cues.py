@@ -7,6 +7,8 @@ from virreq_sdk.arrays import Array, Bools, Floats
 from virreq_sdk.geometry import Point
 from virreq_sdk.models.formula import sigmoid
 
+PLAUSIBLE = 0.25  # low enough that a collar or a belt does not cut a label's evidence in two
+
 
 def areas(masks: Bools) -> Floats:
     return np.array([np.count_nonzero(mask) for mask in masks], np.float32)
@@ -60,5 +62,5 @@ def evidence_cues(masks: Bools, evidence: Floats, cell: Point) -> dict[str, Floa
         "evidence": mean_inside(evidence, masks),
         "inside": mean_inside(likely, masks),
         "around": mean_inside(likely, rims),
-        "piece_iou": piece_iou(masks, likely > 0.5, cell),
+        "piece_iou": piece_iou(masks, likely > PLAUSIBLE, cell),
     }

@@ -26,6 +26,7 @@ GRID = 256  # a side of the masks
 OFF, ON, TOP_LEFT, BOTTOM_RIGHT, END = range(5)  # kinds of point
 MAX_POINTS = 64  # in one prompt; the oldest give way
 GENEROSITY = 0.6  # added to SAM's logits, whose masks are a little tighter than people draw them
+CLOSE_MATCH = 0.6  # IoU
 DECISIVENESS = 1.5  # from a mask's merit to its say
 PERSUASION = 0.3  # the weight of the label's evidence, beside a mask's own logits
 LIKELY = 0.43  # a cell with a better chance than this belongs to the instance
@@ -82,7 +83,8 @@ class Sam2(TypeII[Handle]):
         evidence = self.evidence(handle, target) if is_click else None
         offer = self.offer(handle, prompt, evidence)
         if evidence is not None:
-            merit = self.settings.labelled(offer.cues)
+            # A mask that closely matches the label's evidence should not be outvoted by three variants of one part.
+            merit = self.settings.labelled(offer.cues) + 3 * np.maximum(offer.cues["piece_iou"] - CLOSE_MATCH, 0)
         elif is_click:  # the fit leans to large masks, which with no label should not outweigh SAM's own doubt
             merit = self.settings.unlabelled(offer.cues) + 2 * offer.cues["iou"]
         else:  # the first mask is the one that SAM was trained to give when the prompt leaves no doubt
