@@ -1,5 +1,7 @@
 """What is known of each of several masks that are offered for one click. Every cue has a value for each mask."""
 
+from itertools import combinations
+
 import cv2
 import numpy as np
 
@@ -31,7 +33,9 @@ def piece_iou(masks: Bools, region: Bools, cell: Point) -> Floats:
 def shape_cues(logits: Floats, ious: Floats, cell: Point) -> dict[str, Floats]:
     masks = logits > 0
     sizes = areas(masks) + 1
-    shared = np.array([areas(masks & mask) for mask in masks])
+    shared = np.diag(sizes - 1)
+    for first, second in combinations(range(len(masks)), 2):
+        shared[first, second] = shared[second, first] = np.count_nonzero(masks[first] & masks[second])
     overlaps = shared / (sizes + sizes[:, None] - shared)
     outlines = areas(masks[:, 1:] ^ masks[:, :-1]) + areas(masks[:, :, 1:] ^ masks[:, :, :-1]) + 1
     # At half size, since this is the costly one.

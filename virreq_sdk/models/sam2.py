@@ -30,7 +30,7 @@ CLOSE_MATCH = 0.6  # IoU
 DECISIVENESS = 1.5  # from a mask's merit to its say
 PERSUASION = 0.3  # the weight of the label's evidence, beside a mask's own logits
 LIKELY = 0.43  # a cell with a better chance than this belongs to the instance
-SPECK = 0.03  # pieces and holes under this share of a mask are noise
+SPECK = 0.03  # pieces under this share of a mask are noise
 
 MIN_DEPTH = 1.5  # in cells: what is left of a region is not clicked if it is thinner than twice this
 MAX_CLICKS, MAX_MISSES = 400, 5  # for one region: in all, and in a row
@@ -91,11 +91,10 @@ class Sam2(TypeII[Handle]):
             merit = offer.cues["iou"] + 0.1 * offer.cues["mask_0"] - offer.cues["disobeyed"]
         # Where the choice is close, the masks' common ground is the best guess.
         says = softmax(merit * (DECISIVENESS if is_click else 1e3))
-        logits = offer.logits
-        if evidence is not None:
-            x, y = handle.cell(prompt.include[0])
-            logits = logits + PERSUASION * (evidence - evidence[y, x] + 1)
-        chances = sum(say * sigmoid(2 * each) for say, each in zip(says, logits, strict=True) if say > 0.01)
+        x, y = handle.cell(prompt.include[0]) if is_click else (0, 0)
+        lean = 0 if evidence is None else PERSUASION * (evidence - (evidence[y, x] - 1))
+        voters = np.flatnonzero(says > 0.01)
+        chances = sum(says[index] * sigmoid(2 * (offer.logits[index] + lean)) for index in voters)
         return self.instance(handle, prompt, np.asarray(chances), float(says @ offer.cues["iou"]))
 
     def discover(self, handle: Handle, regions: Sequence[tuple[Target, Mask]], stride: int) -> list[list[Instance]]:
@@ -204,17 +203,16 @@ def _signed_cells(handle: Handle, prompt: Prompt) -> list[tuple[Point, int]]:
 
 def _tidy(chances: Floats, handle: Handle, prompt: Prompt) -> Floats:
     """Clear specks and pinholes, and see that the user's points are obeyed."""
-    # Closing fills the chequerboard that SAM's upsampling leaves where it is unsure over a whole patch.
+    # Closing fills pinholes, and the chequerboard that SAM's upsampling leaves where it is unsure over a patch.
     closed = cv2.morphologyEx(chances, cv2.MORPH_CLOSE, np.ones((3, 3), np.uint8))
     logits: Array = SHARE_TO_LOGIT * (cv2.GaussianBlur(closed, (3, 3), 0) - LIKELY)
     cells = _signed_cells(handle, prompt)
-    speck = SPECK * np.count_nonzero(logits > 0)
-    for sign, limit in ((1, speck), (-1, min(speck, 8))):
-        _, pieces, stats, _ = cv2.connectedComponentsWithStats((sign * logits > 0).view(np.uint8))
-        small = stats[:, cv2.CC_STAT_AREA] < limit
+    count, pieces = cv2.connectedComponents((logits > 0).view(np.uint8))
+    if count > 2:
+        sizes = np.bincount(pieces[pieces > 0])
+        small = sizes < SPECK * sizes.sum()
         small[[0, *(pieces[y, x] for (x, y), _ in cells)]] = False
-        if small.any():
-            logits[small[pieces.astype(np.intp)]] = -sign
+        logits[small.take(pieces)] = -1
     for (x, y), sign in reversed(cells):  # points on the object come last, and win a cell that both kinds touch
         near = logits[max(0, y - 1) : y + 2, max(0, x - 1) : x + 2]  # all the cells that the pixel is read from
         near[:] = sign * np.maximum(sign * near, 0.1)
